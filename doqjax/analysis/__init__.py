@@ -1,0 +1,1 @@
+"""Judges quantizers: reports, sweeps over sizes, comparisons and bounds."""

@@ -1,0 +1,50 @@
+"""Weighted means and standard errors that stay accurate over any number of pieces."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from doqjax.engine.states import library, readable
+from doqjax.trees import array_library, held
+
+
+class Average:
+    def __init__(self) -> None:
+        self._pieces: list[tuple[Any, ...]] = []
+
+    def add(self, values: Any, weights: Any = None) -> None:
+        xp = jnp if library(weights) is jnp else library(values)
+        values = xp.asarray(values, float)
+        if weights is None:
+            total = squares = float(len(values))
+            mean = values.mean()
+            deviations = held(values - mean)
+        else:
+            weights = xp.asarray(weights, float)
+            values = xp.where(weights > 0, values, 0)
+            total, squares = weights.sum(), (weights * weights).sum()
+            mean = (values * weights).sum() / xp.maximum(total, 1e-30)
+            deviations = held((values - mean) * weights)
+        # NumPy works in float64; float32 would lose the squares of utilities in very small or large units.
+        scale = 1.0 if xp is np else abs(deviations).max() + 1e-30
+        spread = scale * xp.sqrt(xp.square(deviations if xp is np else deviations / scale).sum())
+        self._pieces.append(tuple(map(readable, (total, squares, mean, spread))))
+
+    def result(self) -> tuple[Any, Any]:
+        """The mean and its standard error; NaN if nothing had weight."""
+        xp = array_library(self._pieces)
+        totals, squares, means, spreads = (xp.asarray(column, float) for column in zip(*self._pieces, strict=True))
+        total = xp.where(totals.sum() > 0, totals.sum(), np.nan)
+        mean = (means * totals).sum() / total
+        spreads = xp.concatenate([spreads, xp.sqrt(squares) * (means - mean)])
+        scale = abs(spreads).max() + 1e-30
+        return mean, held(scale * xp.sqrt(xp.square(spreads / scale).sum()) / total)
+
+
+def quantile(values: Any, weights: Any, share: float) -> Any:
+    xp = array_library(values, weights)
+    values, weights = xp.asarray(values), xp.asarray(weights)
+    order = xp.argsort(values)
+    reached = xp.cumsum(weights[order])
+    return values[order[xp.argmax(reached >= share * reached[-1])]]

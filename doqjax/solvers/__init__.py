@@ -1,0 +1,1 @@
+"""Finds decisions. Solvers hold them as the columns of one real array, and know no problem by name."""

@@ -1,0 +1,109 @@
+"""Projected ascent of many independent decisions at once, the columns of an array.
+
+It serves a state's own optimum and a cell's. Lengths are measured in `unit`s, one for each row.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from doqjax.solvers import noise
+
+Project = Callable[[Array], Array]
+
+MOMENTUM = 0.8
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Column by column. XLA is slow to reduce a short axis, and quick to add its rows."""
+    return functools.reduce(jnp.add, a * b) if len(a) <= 16 else (a * b).sum(0)
+
+
+def steepness(gradient: Array) -> Array:
+    """The 1-norm of each column, which unlike the 2-norm cannot underflow."""
+    return dot(gradient, jnp.sign(gradient)) + 1e-30
+
+
+class Climb(NamedTuple):
+    point: Array  # The best decisions so far.
+    gradient: Array  # At `point`, per unit.
+    trial: Array  # The decisions to try next.
+    rate: Array  # Step length over gradient; 0 until the first step.
+
+    @staticmethod
+    def at(point: Array) -> "Climb":
+        return Climb(point, jnp.zeros_like(point), point, jnp.zeros_like(point[0]))
+
+
+def judge(climb: Climb, gain: Array, gradient: Array, unit: Array) -> tuple[Climb, Array]:
+    """Learn from a trial's gain over the point and its gradient. Returns the momentum to carry on with.
+
+    Each decision's rate follows the inverse curvature along its last step. For squared error that makes a
+    step one of Lloyd's, and for a beam one of the power method.
+    """
+    step, better = (climb.trial - climb.point) / unit, gain >= 0
+    bend = 2 * (gain - dot(gradient, step))
+    inverse = jnp.where(bend > 0, dot(step, step) / bend, jnp.inf)
+    rate = jnp.clip(inverse, climb.rate / 4, climb.rate * jnp.where(better, 2, 0.5))
+    # A failed trial may have crossed a kink. The shortest mix of the two sides' gradients runs along it.
+    scale = 1 / steepness(gradient - climb.gradient)
+    change = (gradient - climb.gradient) * scale
+    share = jnp.clip(dot(gradient * scale, change) / (dot(change, change) + 1e-30), 0.3, 1)
+    gradient = gradient + jnp.where(better, 0, share) * (climb.gradient - gradient)
+    point = jnp.where(better, climb.trial, climb.point)
+    size = steepness(point / unit)
+    rate = jnp.where(climb.rate > 0, rate, jnp.where((size > 1e-20) & (size < 1), size, 1) * 0.2 / steepness(gradient))
+    rate = jnp.minimum(rate, jnp.minimum(1e3 * (len(point) + size) / steepness(gradient), 1e37))
+    return Climb(point, gradient, point, rate), jnp.where(better, MOMENTUM, 0) * step * unit
+
+
+def ascend(
+    evaluate: Callable[[Array], tuple[Array, Array]], project: Project, start: Array, unit: Array, steps: Any
+) -> tuple[Array, Array]:
+    """Follow the gradient. `evaluate` returns each column's value and gradient; no value ever falls."""
+
+    def step(_: Array, carry: tuple[Climb, Array]) -> tuple[Climb, Array]:
+        climb, best = carry
+        value, gradient = evaluate(climb.trial)
+        gain = jnp.where(value > -jnp.inf, jnp.where(best > -jnp.inf, value - best, 0), -1)
+        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit)
+        trial = project(project(climb.point + climb.rate * climb.gradient * unit) + momentum)
+        return climb._replace(trial=trial), jnp.where(gain >= 0, value, best)
+
+    climb, best = lax.fori_loop(0, steps + 1, step, (Climb.at(start), jnp.full_like(start[0], -jnp.inf)))
+    return climb.point, best
+
+
+def wander(
+    evaluate: Callable[[Array], Array], project: Project, start: Array, unit: Array, steps: Any, seed: Array
+) -> tuple[Array, Array]:
+    """Try random steps and keep those that gain, for utilities whose gradient is missing or misleading."""
+
+    def step(index: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        point, trial, best, radius = carry
+        value = evaluate(trial)
+        better = value > best
+        radius = jnp.minimum(radius * jnp.where(better, 1.5, jnp.where(value == best, 1.1, 0.85)), 2)
+        moved = jnp.where(better, trial, point)
+        # Every other step repeats a success at twice the length, or reverses a failure.
+        again = moved + (trial - point) * jnp.where(better, 2, -1)
+        fresh = moved + radius * unit * jolt(noise.mix(seed, index), point.shape)
+        return moved, project(jnp.where(index % 2 == 1, again, fresh)), jnp.fmax(value, best), radius
+
+    first = (start, start, jnp.full_like(start[0], -jnp.inf), jnp.full_like(start[0], 0.1))
+    point, _, best, _ = lax.fori_loop(0, steps + 1, step, first)
+    return point, best
+
+
+def jolt(seed: Array, shape: tuple[int, ...]) -> Array:
+    """Random steps with heavy tails, so that some move far and some move in one coordinate only."""
+    direction = noise.logistic(seed, shape)
+    return direction * abs(direction) * jnp.exp(noise.logistic(noise.mix(seed, 1), shape[1:]))
+
+
+def tame(gradient: Array, limit: float) -> Array:
+    """Gradients that are NaN count as 0, and infinite ones as `limit`."""
+    return jnp.where(jnp.isnan(gradient), 0, jnp.clip(gradient, -limit, limit))

@@ -1,0 +1,131 @@
+"""The two halves of every iteration: give states to cells (eq. 12), and total what each cell says (eq. 13)."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from doqjax.engine.blocks import Blur, Choice, cell_sums, choose, fenced, per_state, put, spread, table
+from doqjax.engine.goal import WORST, Row
+from doqjax.solvers import ascent
+from doqjax.solvers.job import Job
+
+
+class Totals(NamedTuple):
+    """Weighted sums over the states that each decision serves."""
+
+    mass: Array
+    worth: Array
+    gain: Array  # Over the decisions that these are compared with.
+    missed: Array  # What would be lost without the decision.
+    gradient: Array
+    sent: Array  # The mass that is sent each index. It differs from `mass` on a noisy link.
+
+
+def assign(job: Job, decisions: Array, prices: Array, rows: Row, blur: Blur | None = None) -> Choice:
+    """Each state's cell."""
+    return choose(
+        job.worth, decisions.T, rows, prices, link=job.goal.link, blur=blur, tile=job.model.tile, used=job.size
+    )
+
+
+def assign_all(job: Job, decisions: Array, prices: Array, count: Any) -> Array:
+    """The cells of the first `count` blocks, in an array over the whole working set."""
+
+    def fill(index: Array, cells: Array) -> Array:
+        return put(cells, assign(job, decisions, prices, job.block(index)[0]).cells, index)
+
+    return lax.fori_loop(0, count, fill, jnp.zeros(job.weights.shape, int))
+
+
+def totals(
+    job: Job,
+    decisions: Array,
+    cells_of: Callable[[Array, Row], Choice],
+    first: Any,
+    count: Any,
+    *,
+    versus: Array | None = None,
+    gradients: bool = True,
+) -> Totals:
+    """Total `count` blocks from block `first` on, with the cells that `cells_of(index, rows)` gives."""
+
+    def measure(z: Array, other: Array | None, rows: Row, weights: Array, margin: Array) -> Array:
+        if gradients:
+            worth, gradient = per_state(jax.value_and_grad(job.worth), z, rows)
+            slopes = [ascent.tame(gradient[i] * job.unit[i], 1e6) for i in range(len(z))]
+        else:
+            worth, slopes = per_state(job.worth, z, rows), []
+        gain = worth if other is None else worth - per_state(job.worth, other, rows)
+        return jnp.stack([weights, *(column * weights for column in (worth, gain, margin, *slopes))])
+
+    def add(offset: Array, sums: Array) -> Array:
+        index = lax.rem(first + offset, job.blocks)
+        rows, weights = job.block(index)
+        cells, best, second = cells_of(index, rows)
+        margin = best - jnp.maximum(second, WORST)
+        if job.goal.link is None:
+            z, other = spread(jax.tree.map(jnp.transpose, (decisions, versus)), cells)
+            return sums + cell_sums(fenced(measure, z, other, rows, weights, margin), cells, job.capacity)
+
+        def received(k: Array, arrivals: Array) -> Array:
+            z, other = spread(jax.tree.map(jnp.transpose, (decisions, versus)), jnp.full(job.width, k))
+            return fenced(measure, z, other, rows, weights * arrivals[cells], margin).sum(1)
+
+        columns = lax.map(lambda pair: received(*pair), (jnp.arange(job.capacity), job.goal.link.T))
+        return sums + jnp.concatenate([columns, cell_sums(weights[None], cells, job.capacity)], 1)
+
+    linked, slopes = job.goal.link is not None, len(decisions) * gradients
+    sums = lax.fori_loop(0, count, add, jnp.zeros((job.capacity, 4 + slopes + linked))).T
+    return Totals(sums[0], sums[1], sums[2], sums[3], sums[4 : 4 + slopes], sums[-1 if linked else 0])
+
+
+def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any) -> Array:
+    """The best decision for each of some fixed cells, by gradient `steps` and then random `tries`."""
+
+    def fixed(index: Array, _: Row) -> Choice:
+        return Choice(cells[index], jnp.zeros(job.width), jnp.zeros(job.width))
+
+    def means(z: Array, gradients: bool) -> tuple[Array, Array]:
+        sums = totals(job, z, fixed, 0, count, gradients=gradients)
+        mass = jnp.maximum(sums.mass, 1e-30)
+        return sums.worth / mass, sums.gradient / (mass * job.unit) if gradients else z
+
+    if job.model.trace.differentiable and steps is not None:
+        decisions = ascent.ascend(lambda z: means(z, True), job.project, decisions, job.unit, steps)[0]
+    if not job.model.trace.smooth:
+        decisions = ascent.wander(lambda z: means(z, False)[0], job.project, decisions, job.unit, tries, seed)[0]
+    return decisions
+
+
+@jax.jit
+def best_for_cells(job: Job, decisions: Array, cells: Array, seed: Any) -> Array:
+    """Eq. 13: the best decision for each cell, starting from the best of many. An empty cell keeps its own."""
+    finite = job.search.kind == "finite"
+    candidates = job.search.anchors if finite else job.optima[0].T[: 8 if job.model.trace.black_box else 64]
+    candidates = jnp.concatenate([decisions.T, candidates])
+
+    def add(index: Array, sums: Array) -> Array:
+        rows, weights = job.block(index)
+        return sums + cell_sums(fenced(partial(table, job.worth), candidates, rows) * weights, cells[index], job.capacity)
+
+    count = job.blocks if finite else min(job.blocks, max(2, job.capacity // 16))
+    sums = lax.fori_loop(0, count, add, jnp.zeros((job.capacity, len(candidates))))
+    if job.goal.link is not None:
+        sums = jnp.matmul(job.goal.link.T, sums, precision="highest")
+    decisions = jnp.where(sums.max(1) > sums.diagonal(), candidates[sums.argmax(1)].T, decisions)
+    return decisions if finite else fit_cells(job, decisions, cells, job.blocks, 12, 24, seed)
+
+
+def code_lengths(job: Job, sent: Array) -> Array:
+    """Bits for each index of an ideal code."""
+    return -jnp.log2(jnp.maximum(sent / sent.sum(), 1e-12))
+
+
+def open_prices(job: Job, count: Any) -> Array:
+    """Prices that make the first `count` slots free and the rest unused."""
+    return jnp.where(jnp.arange(job.capacity) < count, 0.0, jnp.nan)

@@ -1,0 +1,117 @@
+"""How designed decisions move with the problem's numbers, from their optimality condition.
+
+At an optimum z = project(z + rate · gradient(z)). Differentiating that gives a linear system for dz. The
+gradient also changes as states cross between cells, and as they cross a kink of the utility. Slightly soft
+cells capture the first, and a central difference in place of the utility's derivative the second.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from doqjax.engine.blocks import pick, states_last
+from doqjax.engine.goal import WORST
+from doqjax.engine.model import Model
+from doqjax.solvers.annealing import radius_of
+from doqjax.solvers.job import Job
+from doqjax.solvers.optima import optimal_scores
+from doqjax.trees import Tree
+
+LARGEST = 4096
+"""The most real numbers in a codebook that can be differentiated."""
+
+
+class Inputs(NamedTuple):
+    """What a derivative may be taken by."""
+
+    model: Model
+    states: Tree  # As `Job.states`.
+    weights: Array
+
+
+@jax.custom_jvp
+def attach(job: Job, decisions: Array, loss: Array, inputs: Inputs) -> Array:
+    """`decisions`, the used columns of a solver's result, as a differentiable function of `inputs`."""
+    return decisions
+
+
+@attach.defjvp
+def _attach_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    job, decisions, loss, inputs = primals
+    if decisions.size > LARGEST:
+        raise ValueError(f"doqjax cannot differentiate a design of {decisions.size} numbers, only {LARGEST}")
+    return decisions, _movement(job, decisions, loss, inputs, tangents[3])
+
+
+@jax.jit
+def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: Inputs) -> Array:
+    dim, size = decisions.shape
+    unit = job.unit[:, 0]
+    z = decisions.T / unit
+    reach = 0.04 * jnp.minimum(radius_of(job, decisions), 1)[:, None, None]
+    probes = reach * jnp.stack([jnp.eye(dim), -jnp.eye(dim)])[:, None]
+    temperature = jnp.maximum(0.15 * loss, 1e-12)
+    blocks = jnp.arange(min(job.blocks, max(4, 2**26 // (size * dim * dim * job.width))))
+
+    def measure(z: Array, inputs: Inputs, index: Array) -> tuple[Array, Array, Array]:
+        """Each state's weight, its shares in the cells, and each decision's slopes at it."""
+        model, block = inputs.model, states_last(pick(inputs.states, index))
+        best = pick(job.rows.best, index)
+        if job.goal.objective != "mean":
+            moving = optimal_scores(model, job.search, block, pick(job.optima, index))
+            best += jnp.where(jnp.isfinite(best), moving - lax.stop_gradient(moving), 0)
+        rows = job.goal.row(model, block, jax.vmap(model.features, -1, -1)(block), best)
+
+        def worths(z: Array) -> Array:
+            x = model.trace.decision.unravel(z * unit)
+            return jax.vmap(lambda row: job.goal.worth(model, x, row), -1)(rows)
+
+        everywhere = jnp.vectorize(worths, signature="(d)->(n)")
+        weights = jnp.where(pick(job.weights, index) > 0, pick(inputs.weights, index), 0)
+        # A probe outside the utility's domain is left out, which makes that difference one-sided.
+        valid = ((everywhere(z[:, None] + probes) > WORST) | (weights == 0)).all(-1)
+        ahead, behind = everywhere(z[:, None] + probes * valid[..., None])
+        slopes = (ahead - behind) / (reach * jnp.maximum(valid.sum(0), 1)[..., None])
+        return weights, jax.nn.softmax(everywhere(z) / temperature, axis=0), slopes
+
+    def gradient(z: Array, inputs: Inputs, index: Array, hold_cells: bool = False) -> Array:
+        weights, shares, slopes = measure(z, inputs, index)
+        shares = lax.stop_gradient(shares) if hold_cells else shares
+        return (slopes * (weights * shares)[:, None]).sum(-1)
+
+    def curvature(index: Array) -> tuple[Array, Array]:
+        within = jax.jacfwd(lambda shift: gradient(z + shift, inputs, index, True))(jnp.zeros(dim))
+        weights, shares, slopes = measure(z, inputs, index)
+        # Written with differences from the mean slope's parts, states deep inside a cell add exactly nothing.
+        pulls = slopes * shares[:, None]
+        own = jnp.einsum("kin,kjn->kij", pulls * (1 - shares)[:, None] * weights, slopes, precision="highest")
+        cross = jnp.einsum("kin,ljn->kilj", pulls * weights, pulls, precision="highest")
+        same = jnp.eye(size)[:, None, :, None]
+        return within, (same * own[:, :, None] - (1 - same) * cross) / temperature
+
+    def total(function: Any) -> Any:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, blocks[0]))
+        return lax.scan(lambda sums, i: (jax.tree.map(jnp.add, sums, function(i)), None), zeros, blocks)[0]
+
+    def slope(inputs: Inputs) -> Array:
+        return total(jax.checkpoint(lambda index: gradient(z, inputs, index)))
+
+    within, across = total(curvature)
+    hessian = across + jnp.eye(size)[:, None, :, None] * within[:, :, None]
+    pull, moved_pull = jax.jvp(slope, (inputs,), (tangent,))
+    rate = 0.5 / (jnp.linalg.norm(within, axis=(1, 2)) + jnp.linalg.norm(pull, axis=1) + 1e-20)[:, None]
+
+    def project(model: Model, z: Array) -> Array:
+        return jax.vmap(model.project)(z * unit) / unit
+
+    outside = z + rate * pull
+    pushed = jax.jvp(project, (inputs.model, outside), (tangent.model, rate * moved_pull))[1]
+    facing = jax.jacfwd(lambda shift: project(inputs.model, outside + shift))(jnp.zeros(dim))
+    identity = jnp.eye(z.size).reshape(size, dim, size, dim)
+    step = jnp.einsum("kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest")
+    # The pseudo-inverse leaves alone what the optimum does not fix, such as a beam's common phase.
+    inverse = jnp.linalg.pinv((identity - step).reshape(z.size, z.size), rtol=1e-4)
+    movement = jnp.matmul(inverse, pushed.ravel(), precision="highest").reshape(z.shape)
+    return (movement * jnp.where(job.jumps, jnp.nan, unit)).T

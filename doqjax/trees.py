@@ -1,0 +1,122 @@
+"""Immutable pytree classes, and the few helpers that every layer needs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+"""An array, or a pytree of arrays."""
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Declare a field that is part of a pytree's structure and not a leaf."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass a pytree. JAX rebuilds it without `__init__`, so `__init__` may check input."""
+    cls = dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    moving = [field.name for field in fields if field.name not in fixed]
+
+    def flatten(node: T) -> tuple[list[Tree], tuple[Any, ...]]:
+        return [getattr(node, name) for name in moving], tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+        node = object.__new__(cls)
+        vars(node).update(zip(fixed + moving, [*structure, *children], strict=True))
+        return node
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
+
+
+def replace(node: T, **changes: Any) -> T:
+    """A copy of a pytree class's instance with other fields."""
+    node = copy.copy(node)
+    vars(node).update(changes)
+    return node
+
+
+def is_concrete(*trees: Tree) -> bool:
+    """Whether Python can read these values now, outside `jit`, `vmap` and `grad`."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def held(tree: Tree) -> Tree:
+    """`stop_gradient` that leaves concrete leaves concrete."""
+    return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf), tree)
+
+
+def array_library(*trees: Tree) -> Any:
+    """NumPy for concrete values, where small operations then compile nothing, and `jax.numpy` for tracers."""
+    return np if is_concrete(*trees) else jnp
+
+
+def working_dtype(dtype: Any = float) -> np.dtype:
+    """The type that numbers of this kind are computed in: 32 bits, or 64 when JAX's x64 mode is on."""
+    for kind, widest in ((jnp.complexfloating, complex), (jnp.floating, float), (jnp.integer, int)):
+        if jnp.issubdtype(dtype, kind):
+            return jax.dtypes.canonicalize_dtype(widest)
+    return np.dtype(dtype)
+
+
+def as_numbers(value: Any) -> Any:
+    """A float or complex array in the working precision."""
+    xp = array_library(value)
+    value = xp.asarray(value)
+    return value.astype(working_dtype(complex if jnp.iscomplexobj(value) else float))
+
+
+def as_arrays(tree: Tree, convert: Callable[[Any], Any] = np.asarray) -> Tree:
+    """Apply `convert` to each array of a user's pytree, in which a list counts as one array."""
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, list))
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """Index every leaf along its first axis."""
+    return jax.tree.map(lambda leaf: array_library(leaf, index).asarray(leaf)[index], tree)
+
+
+def length(tree: Tree) -> int:
+    """The size of the leaves' first axis."""
+    return jax.tree.leaves(tree)[0].shape[0]
+
+
+def where(condition: Any, yes: T, no: T) -> T:
+    """`jnp.where` on every leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def shapes(tree: Tree, skip: int = 0) -> Tree:
+    """Each leaf's shape without its first `skip` axes, and its working type."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[skip:], working_dtype(leaf.dtype)), tree)
+
+
+def describe(tree: Tree) -> str:
+    """The leaves' shapes, for a message."""
+    return str(jax.tree.map(lambda leaf: str(tuple(leaf.shape)), tree)).replace("'", "")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
+    """Refuse a concrete value that is not finite and positive throughout."""
+    if is_concrete(value):
+        numbers = np.asarray(value, float)
+        if not np.all(np.isfinite(numbers) & ((numbers >= 0) if or_zero else (numbers > 0))):
+            raise ValueError(f"{name} must be finite and {'at least 0' if or_zero else 'positive'}, got {value}")
