@@ -6,7 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 # Names load on first use, so that the command line answers --help without importing JAX.
-_MODULES = ("baselines", "channels", "methods", "plot", "problems", "spaces")
+_MODULES = ("baselines", "channels", "methods", "networks", "paper", "plot", "problems", "spaces")
 _HOMES = {
     "Problem": "problem",
     "Quantizer": "quantizer",
@@ -20,7 +20,6 @@ _HOMES = {
     "lower_bound": "analysis.bounds",
     "learn": "neural.learning",
     "fit_utility": "neural.surrogate",
-    "QuantizerLayer": "neural.layer",
     "save": "files.archive",
     "load": "files.archive",
     "read_states": "files.reading",

@@ -5,15 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.black_box import reporting
 from doqjax.engine.goal import OBJECTIVES, check_link
-from doqjax.engine.model import Model, model_of
-from doqjax.engine.program import Program
+from doqjax.engine.model import model_of
 from doqjax.engine.refusal import refuse
 from doqjax.engine.states import States, gather, readable
 from doqjax.methods import Alternating, Annealing, Selection
@@ -26,6 +24,10 @@ from doqjax.solvers.noise import seed_of
 from doqjax.trees import Tree, array_library, check_count, check_positive, held, is_concrete, length, replace
 
 MAX_SIZE = 2**14
+
+
+class SpareDecisions(UserWarning):
+    """A smaller quantizer would do as well."""
 
 
 def design(
@@ -78,7 +80,7 @@ def design(
             return solver._within(limit)
         quantizer = solver.quantizer(state := driver.solve(solver.method, solver.job, solver._start))
     if link is None and is_concrete(state) and (spare := int((np.asarray(state.missed)[:size] <= 0).sum())):
-        warnings.warn(f"fewer decisions suffice: {spare} of these {size} gain nothing", stacklevel=2)
+        warnings.warn(f"fewer decisions suffice: {spare} of these {size} gain nothing", SpareDecisions, 2)
     return quantizer
 
 
@@ -127,7 +129,10 @@ class Solver:
         self.problem, self.size, seed = problem, check_count("size", size), seed_of(key)
         self._source = source = States(problem, states, weights, key=key)
         members = problem.members
-        for limit, what in [(source.count, "states"), (length(members) if members is not None else size, "members of the finite set")]:
+        for limit, what in [
+            (source.count, "states"),
+            (length(members) if members is not None else size, "members of the finite set"),
+        ]:
             if size > limit:
                 raise ValueError(f"cannot design {size} decisions from {limit} {what}")
         if size > MAX_SIZE:
@@ -199,7 +204,9 @@ class Solver:
             rows = source.held().rows(job.weights.size, job.seed)[0]
             blocks = in_blocks(source, held(gather(seen.data, rows)), job.weights.shape)
         state, encoder = design_jointly(self.method, job, self._start, blocks, observations is not None)
-        return replace(self._finish(state, encoder, seen.data), inputs=seen.layout, observes=observations is not None)
+        return replace(
+            self._finish(state, encoder, seen.data), inputs=seen.layout, observes=observations is not None
+        )
 
     def _priced(self, job: Job, state: State) -> Priced:
         anchors = None
@@ -226,7 +233,9 @@ class Solver:
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         job, model, layout = self.job, self._model, self._model.trace.decision
         if not isinstance(encoder, BestUtility):
-            return refuse(self._decisions(state), inputs, "a design with a link, a limit or a learned encoder")
+            return refuse(
+                self._decisions(state), inputs, "a design with a link, a limit or a learned encoder"
+            )
         flat = state.decisions[:, : self.size]
         if self.problem.members is not None:
             return layout.unravel(jax.vmap(model.project)(flat.T))

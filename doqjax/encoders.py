@@ -1,7 +1,7 @@
-"""Maps from a state to an index. Each has `cells(model, decisions, block)`; see `engine.blocks`."""
+"""Maps from a state to an index. Each has `cells(model, codebook, block)`; see `engine.blocks`."""
 
 import functools
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,21 @@ from doqjax.engine.blocks import choose, per_state, width
 from doqjax.engine.goal import Goal
 from doqjax.engine.model import Layout, Model
 from doqjax.spaces import power
-from doqjax.trees import Tree, pytree, replace
+from doqjax.trees import Tree, pytree, replace, static, take
+
+
+class Codebook(NamedTuple):
+    """Decisions, padded with copies of the last so that many sizes share compiled code."""
+
+    decisions: Tree
+    size: Any
 
 
 class Encoder(Protocol):
     @property
     def needs_model(self) -> bool: ...
 
-    def cells(self, model: Model, decisions: Tree, block: Tree) -> Array: ...
+    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array: ...
 
 
 @pytree
@@ -27,8 +34,9 @@ class BestUtility:
 
     needs_model = True
 
-    def cells(self, model: Model, decisions: Tree, block: Tree) -> Array:
-        return choose(model.score, decisions, per_state(model.features, block), tile=model.tile).cells
+    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
+        features = per_state(model.features, block)
+        return choose(model.score, codebook.decisions, features, tile=model.tile, used=codebook.size).cells
 
 
 @pytree
@@ -40,9 +48,14 @@ class Priced:
     anchors: Tree | None  # Decisions whose best utility stands in for a U(g) that has no closed form.
     costs: Array | None = None  # Each decision's cost, where that does not depend on the state.
     limit: Any = None  # The limit on the mean cost.
+    lacks_cost: bool = static(default=False)  # It was loaded without the cost function that it needs.
     needs_model = True
 
-    def cells(self, model: Model, decisions: Tree, block: Tree) -> Array:
+    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
+        if self.lacks_cost:
+            raise ValueError(
+                "this quantizer's constraint has a cost that reads the state: use load(path, cost=...)"
+            )
         features = per_state(model.features, block)
         if self.anchors is not None:
             best = choose(model.score, self.anchors, features, tile=model.tile).best
@@ -52,6 +65,7 @@ class Priced:
             best = per_state(lambda g, f: model.score(model.closed_form(g), f), block, features)
         worth = functools.partial(self.goal.worth, model)
         rows = self.goal.row(model, block, features, best)
+        decisions = take(codebook.decisions, slice(len(self.prices)))
         return choose(worth, decisions, rows, self.prices, link=self.goal.link, tile=model.tile).cells
 
     def with_limit(self, model: Model, decisions: Tree, limit: Any) -> "Priced":
@@ -73,11 +87,11 @@ class Nearest:
     centroids: Array  # Flattened states, with complex numbers as two real ones.
     needs_model = False
 
-    def cells(self, model: Model, decisions: Tree, block: Tree) -> Array:
+    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
         flat = per_state(lambda g: Layout.of(g).ravel(g), block)
         return choose(lambda centre, g: -power(centre - g).sum(), self.centroids, flat).cells
 
 
-def encode_block(shared: tuple[Encoder, Model, Tree], block: Tree) -> Array:
-    encoder, model, decisions = jax.lax.stop_gradient(shared)
-    return encoder.cells(model, decisions, jax.lax.stop_gradient(block))
+def encode_block(shared: tuple[Encoder, Model, Codebook], block: Tree) -> Array:
+    encoder, model, codebook = jax.lax.stop_gradient(shared)
+    return encoder.cells(model, codebook, jax.lax.stop_gradient(block))

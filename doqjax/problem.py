@@ -6,10 +6,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from doqjax.spaces import Finite, Space, as_space
+from doqjax.spaces import Finite, Space, as_space, fit_decisions, stacked
 from doqjax.trees import Tree, as_arrays, as_numbers, pytree, replace, static
 
 Function = Callable[..., Any]
@@ -94,7 +95,7 @@ class Problem:
         vars(self).update(vars(self._with(dict(params or {}))))
 
     def _with(self, params: dict[str, Any]) -> "Problem":
-        settings = {k: v for k, v in params.items() if isinstance(v, str | bool) or callable(v)}
+        settings = {k: v for k, v in params.items() if _is_setting(v)}
         problem = replace(
             self,
             definition=dataclasses.replace(self.definition, settings=tuple(sorted(settings.items()))),
@@ -114,7 +115,9 @@ class Problem:
     def restrict(self, decisions: Tree) -> "Problem":
         """The same utility over a finite set of decisions, stacked on axis 0."""
         definition = dataclasses.replace(self.definition, optimum=None)
-        return replace(self, definition=definition, fixed_space=Finite(decisions))
+        return replace(
+            self, definition=definition, fixed_space=Finite(fit_decisions(self.space, stacked(decisions)))
+        )
 
     @property
     def space(self) -> Space:
@@ -156,6 +159,10 @@ class Problem:
         name, dimensions = self.definition.recipe or (getattr(self.definition.utility, "__name__", "u"), ())
         shown = [*dimensions, *((k, v) for k, v in self.params.items() if getattr(v, "shape", None) == ())]
         return f"Problem({name}{''.join(f', {key}={value}' for key, value in shown)})"
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, str | bool) or (callable(value) and jax.tree_util.all_leaves([value]))
 
 
 def _as_parameter(value: Any) -> Any:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from doqjax.encoders import BestUtility, Encoder, encode_block
+from doqjax.encoders import BestUtility, Codebook, Encoder, encode_block
 from doqjax.engine.black_box import reporting
-from doqjax.engine.blocks import tiling
+from doqjax.engine.blocks import capacity_for, tiling
 from doqjax.engine.model import Layout, Model, Trace, model_of
 from doqjax.engine.states import States, as_states, fit_shape, library, map_states, readable
 from doqjax.problem import Problem
-from doqjax.spaces import stacked
-from doqjax.trees import Tree, describe, is_concrete, length, pytree, static
+from doqjax.spaces import fit_decisions, stacked
+from doqjax.trees import Tree, describe, is_concrete, length, pytree, static, take
 
 
 @pytree
@@ -50,7 +50,7 @@ class Quantizer:
     def __init__(self, problem: Problem | None, decisions: Tree, *, encoder: Encoder | None = None) -> None:
         decisions = stacked(decisions)
         if problem is not None:
-            decisions = _fit_decisions(problem, decisions)
+            decisions = fit_decisions(problem.space, decisions)
         vars(self).update(
             problem=problem,
             decisions=jax.device_put(decisions),
@@ -73,17 +73,19 @@ class Quantizer:
 
         Under `jit`, where nothing can be checked, a state whose utilities are all NaN gets the index -1.
         """
-        states = jax.tree.map(readable, as_states(states)) if _is_small(states) else as_states(states)
+        states = as_states(states)
         batch = self._batch_shape(states)
         if len(batch) != 1:
             count = math.prod(batch)
-            states = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(batch) :]), states)
+            states = jax.tree.map(
+                lambda leaf: readable(leaf).reshape(count, *leaf.shape[len(batch) :]), states
+            )
         if 0 in batch:
             return jnp.zeros(batch, int)
         source = self.inputs_from(states)
-        pieces = [self.cells(source, chunk, rows.start) for rows, chunk in source.chunks()]
+        pieces = [self.cells(chunk, rows.start) for rows, chunk in source.chunks()]
         indices = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces)
-        return indices if len(batch) == 1 else indices.reshape(batch)
+        return indices if len(batch) == 1 else jax.device_put(readable(indices).reshape(batch))
 
     def decode(self, indices: Any) -> Tree:
         """The decision for each index. Under `jit`, an index out of range gives NaN."""
@@ -99,29 +101,53 @@ class Quantizer:
         """Check inputs of the encoder, on axis 0."""
         name = "observations" if self.observes else "states"
         source = States(None if self.observes else self.problem, inputs, weights, name=name, **options)
-        if self.inputs is not None:
-            if describe(source.layout.tree) != describe(self.inputs.tree):
-                fit_shape(source.data, getattr(self.inputs.tree, "shape", None))
-                raise ValueError(f"expected {name} like {describe(self.inputs.tree)}, got {describe(source.data)}")
-            pairs = zip(source.layout.leaves, self.inputs.leaves, strict=True)
-            if not self.encoder.needs_model and any(a.dtype.kind == "c" != b.dtype.kind for a, b in pairs):
-                raise ValueError(f"this quantizer was made for real {name}, and these are complex")
+        if self.inputs is None:
+            return source
+        given, known = source.layout, self.inputs
+        named_otherwise = isinstance(known.tree, dict) and given.structure != known.structure
+        if named_otherwise or [leaf.shape for leaf in given.leaves] != [leaf.shape for leaf in known.leaves]:
+            fit_shape(source.data, getattr(known.tree, "shape", None))
+            raise ValueError(
+                f"expected each of the {name} to be like {describe(known.tree)}, got {describe(given.tree)}"
+            )
+        if any(
+            new.dtype.kind == "c" != old.dtype.kind
+            for new, old in zip(given.leaves, known.leaves, strict=True)
+        ):
+            raise ValueError(f"this quantizer was made for real {name}, and these are complex")
         return source
 
-    def cells(self, source: States, chunk: Tree, first: int = 0) -> Array:
-        """Encode a checked piece of `source` that starts at row `first`."""
-        model = self.model(source.layout) if self.encoder.needs_model else None
-        if self.inputs is not None and not self.encoder.needs_model and source.layout != self.inputs:
-            chunk = jax.tree.map(lambda a, b: a + 0j if b.dtype.kind == "c" else a, chunk, self.inputs.tree)
-        block = getattr(self.encoder, "block", None) or (model.block if model else tiling().values // 64)
+    def cells(self, chunk: Tree, first: int = 0) -> Array:
+        """Encode checked inputs, a piece of a larger whole that starts at row `first`."""
+        if self.inputs is not None:
+            leaves, structure = jax.tree.flatten(chunk)
+            pairs = zip(leaves, self.inputs.leaves, strict=True)
+            chunk = structure.unflatten(
+                x + 0j if old.dtype.kind == "c" != x.dtype.kind else x for x, old in pairs
+            )
+        model = self.model(Layout.of(chunk, 1)) if self.encoder.needs_model else None
+        block = getattr(self.encoder, "block", None) or (model.block if model else tiling().values // 256)
         with reporting(self.problem) if self.problem else contextlib.nullcontext():
-            indices = map_states(encode_block, block, (self.encoder, model, self.decisions), chunk)
+            indices = map_states(encode_block, block, (self.encoder, model, self.codebook), chunk)
             if is_concrete(indices):
                 found = readable(indices)
                 if is_concrete(low := found.min()) and low < 0:
                     row = first + int(library(found).argmin(found))
                     raise ValueError(f"the utility of every decision is NaN for row {row} of the states")
         return indices
+
+    @property
+    def codebook(self) -> Codebook:
+        """The decisions as compiled code takes them."""
+        kept = vars(self).get("_codebook")
+        if kept is None or kept[0] is not self.decisions:
+            rows = np.minimum(
+                np.arange(len(self) if len(self) <= 2 else capacity_for(len(self))), len(self) - 1
+            )
+            kept = (self.decisions, jax.device_put(Codebook(take(self.decisions, rows), np.int32(len(self)))))
+        if is_concrete(kept):
+            vars(self)["_codebook"] = kept
+        return kept[1]
 
     def model(self, state: Layout) -> Model:
         """The problem, traced for these states."""
@@ -174,21 +200,6 @@ class Quantizer:
         rows = jax.tree.map(lambda leaf: np.array2string(np.asarray(leaf), precision=4), self.decisions)
         body = "\n".join(f"{k}:\n{v}" for k, v in rows.items()) if isinstance(rows, dict) else str(rows)
         return f"<b>{html.escape(repr(self))}</b><pre>{html.escape(body)}</pre>"
-
-
-def _is_small(states: Tree) -> bool:
-    return getattr(states, "size", 0) < 2**12
-
-
-def _fit_decisions(problem: Problem, decisions: Tree) -> Tree:
-    expected = jax.eval_shape(lambda: problem.space.sample(jax.random.key(0)))
-    if getattr(expected, "shape", None) == (1,) and getattr(decisions, "ndim", None) == 1:
-        return decisions[:, None]
-    if describe(Layout.of(decisions, 1).tree) != describe(expected):
-        raise ValueError(
-            f"expected decisions of shape {describe(expected)} stacked on axis 0, got {describe(decisions)}"
-        )
-    return decisions
 
 
 @jax.jit

@@ -17,9 +17,11 @@ from doqjax.trees import (
     as_numbers,
     check_count,
     check_positive,
+    describe,
     is_concrete,
     length,
     pytree,
+    shapes,
     static,
     take,
     working_dtype,
@@ -321,4 +323,16 @@ def stacked(decisions: Tree) -> Tree:
         raise ValueError(f"expected one or more decisions stacked on axis 0, got shape {got}")
     if is_concrete(decisions) and not all(np.isfinite(leaf).all() for leaf in leaves):
         raise ValueError("the decisions hold NaN or infinity")
+    return decisions
+
+
+def fit_decisions(space: Space, decisions: Tree) -> Tree:
+    """Check that stacked decisions have the shape of the space's."""
+    expected = jax.eval_shape(lambda: space.sample(jax.random.key(0)))
+    if getattr(expected, "shape", None) == (1,) and getattr(decisions, "ndim", None) == 1:
+        return decisions[:, None]
+    if describe(shapes(decisions, 1)) != describe(expected):
+        raise ValueError(
+            f"expected decisions of shape {describe(expected)} stacked on axis 0, got {describe(decisions)}"
+        )
     return decisions

@@ -34,7 +34,9 @@ class Average:
     def result(self) -> tuple[Any, Any]:
         """The mean and its standard error; NaN if nothing had weight."""
         xp = array_library(self._pieces)
-        totals, squares, means, spreads = (xp.asarray(column, float) for column in zip(*self._pieces, strict=True))
+        totals, squares, means, spreads = (
+            xp.asarray(column, float) for column in zip(*self._pieces, strict=True)
+        )
         total = xp.where(totals.sum() > 0, totals.sum(), np.nan)
         mean = (means * totals).sum() / total
         spreads = xp.concatenate([spreads, xp.sqrt(squares) * (means - mean)])
@@ -42,9 +44,9 @@ class Average:
         return mean, held(scale * xp.sqrt(xp.square(spreads / scale).sum()) / total)
 
 
-def quantile(values: Any, weights: Any, share: float) -> Any:
+def quantiles(values: Any, weights: Any, shares: np.ndarray) -> Any:
     xp = array_library(values, weights)
     values, weights = xp.asarray(values), xp.asarray(weights)
     order = xp.argsort(values)
     reached = xp.cumsum(weights[order])
-    return values[order[xp.argmax(reached >= share * reached[-1])]]
+    return values[order[xp.searchsorted(reached, shares * reached[-1])]]

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from doqjax.analysis.averages import Average, quantile
-from doqjax.analysis.report import Report
+from doqjax.analysis.averages import Average, quantiles
+from doqjax.analysis.report import QUANTILES, Report
 from doqjax.encoders import BestUtility, Priced
 from doqjax.engine.black_box import reporting
-from doqjax.engine.blocks import choose, per_state, spread, states_last
+from doqjax.engine.blocks import per_state, spread, states_last
 from doqjax.engine.goal import check_link, is_null
 from doqjax.engine.model import Model, model_of
 from doqjax.engine.program import Program
 from doqjax.engine.refusal import refuse
-from doqjax.engine.states import States, as_states, gather, library, map_states, readable
+from doqjax.engine.states import States, gather, library, map_states, readable
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
@@ -65,7 +64,9 @@ def evaluate(
     elif samples is not None:
         raise ValueError("samples is the number of draws from a sampler; slice an array of states instead")
     if quantizer.observes and observations is None:
-        raise ValueError("this quantizer encodes observations: pass observations=, row by row with the states")
+        raise ValueError(
+            "this quantizer encodes observations: pass observations=, row by row with the states"
+        )
     if observations is not None and callable(states):
         raise ValueError("observations need arrays that match row by row, not a sampler")
 
@@ -81,15 +82,19 @@ def evaluate(
     link = None if link is None else check_link(link, len(quantizer))
 
     with reporting(scored), np.errstate(all="ignore"):
-        judge = _Judge(quantizer, scored, model, source, seen if observations is not None else None, link, programs)
+        judge = _Judge(
+            quantizer, scored, model, source, seen if observations is not None else None, link, programs
+        )
         fields = judge.report()
 
     # A derivative misses the states that cross between cells, unless they lose nothing by crossing.
     encoder_reads = (quantizer.encoder, seen.data, quantizer if quantizer.encoder.needs_model else ())
     seamless = isinstance(quantizer.encoder, BestUtility) and problem is link is observations is None
     for name in fields.keys() - {"optimal_utility", "limit", "null_states"}:
-        if name.endswith("_error") or name == "tail_regret":
-            fields[name] = refuse(fields[name], (encoder_reads, model, link, source.data), f"a report's {name}")
+        if name.endswith("_error") or name == "regret_quantiles":
+            fields[name] = refuse(
+                fields[name], (encoder_reads, model, link, source.data), f"a report's {name}"
+            )
         elif not seamless or name in ("shares", "entropy", "metrics"):
             reason = f"this report's {name}, which changes as states cross between cells"
             fields[name] = refuse(fields[name], encoder_reads, reason)
@@ -128,14 +133,19 @@ def _score_block(mapper: Callable[..., Tree], scoring: _Scoring, block: Tree) ->
         return results | {"best": optimal_scores(model, search, states, None)}
     optima = solve(*held((model, search, states)))
     traced = mapper is _differentiably
-    return results | {"best": optimal_scores(model, search, states, optima.decisions) if traced else optima.best}
+    return results | {
+        "best": optimal_scores(model, search, states, optima.decisions) if traced else optima.best
+    }
 
 
 def _differentiably(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     return jax.vmap(function, -1, -1)(*blocks)
 
 
-_SCORE_BLOCK = {True: functools.partial(_score_block, per_state), False: functools.partial(_score_block, _differentiably)}
+_SCORE_BLOCK = {
+    True: functools.partial(_score_block, per_state),
+    False: functools.partial(_score_block, _differentiably),
+}
 
 
 class _Judge:
@@ -160,20 +170,32 @@ class _Judge:
         if model.trace.optimum_returns != "decision" or members is not None:
             self.sample = self._sample()
             self.blocks = in_blocks(source, self.sample[0], self.shape)
-            self.search = plan_search(*held((model, members, self.blocks)), np.int32(0), 12 if model.trace.black_box else 60)
+            self.search = plan_search(
+                *held((model, members, self.blocks)), np.int32(0), 12 if model.trace.black_box else 60
+            )
         cheap = self.search.kind == "closed" or self.search.valued
-        cheap |= members is not None and length(members) * source.count <= max(2**28, 16 * len(quantizer) * source.count)
-        self.scoring = _Scoring(model, quantizer.decisions, link, metrics, self.search if cheap else None)
+        cheap |= members is not None and length(members) * source.count <= max(
+            2**28, 16 * len(quantizer) * source.count
+        )
+        self.scoring = _Scoring(
+            model, quantizer.codebook.decisions, link, metrics, self.search if cheap else None
+        )
 
     def _sample(self) -> tuple[Tree, Tree, Any]:
         count = self.shape[0] * self.shape[1]
         states, weights = self.source.sample(count)
-        return states, states if self.seen is None else gather(self.seen.data, self.source.rows(count)[0]), weights
+        return (
+            states,
+            states if self.seen is None else gather(self.seen.data, self.source.rows(count)[0]),
+            weights,
+        )
 
     def _score(self, states: Tree, inputs: Tree, first: int) -> tuple[Any, dict[Any, Any]]:
-        cells = self.quantizer.cells(self.seen or self.source, inputs, first)
+        cells = self.quantizer.cells(inputs, first)
         function = _SCORE_BLOCK[is_concrete(self.scoring, states)]
-        results = jax.tree.map(readable, map_states(function, self.model.block, self.scoring, (states, cells)))
+        results = jax.tree.map(
+            readable, map_states(function, self.model.block, self.scoring, (states, cells))
+        )
         score = results["score"]
         if is_concrete(found := library(score).isnan(score).any()) and found:
             row = first + int(library(score).isnan(score).argmax())
@@ -200,8 +222,17 @@ class _Judge:
         self.averages["regret"].add(regret, weights)
         self.averages["squared"].add(regret * regret, weights)
         share = max(1, 2**16 * len(score) // self.source.count) if self.scoring.search else len(score)
-        rows = np.random.default_rng(0).integers(len(score), size=share) if share < len(score) else np.arange(len(score))
-        self.regrets.append((gather(held(regret), rows), np.ones(len(rows)) if weights is None else gather(held(weights), rows)))
+        rows = (
+            np.random.default_rng(0).integers(len(score), size=share)
+            if share < len(score)
+            else np.arange(len(score))
+        )
+        self.regrets.append(
+            (
+                gather(held(regret), rows),
+                np.ones(len(rows)) if weights is None else gather(held(weights), rows),
+            )
+        )
 
     def report(self) -> dict[str, Any]:
         source, size, sent = self.source, len(self.quantizer), 0
@@ -252,8 +283,9 @@ class _Judge:
             "squared_regret": means["squared"][0],
             "relative_loss": means["relative"][0],
             "relative_loss_error": means["relative"][1],
-            "utility_loss": means["regret"][0] / xp.where(xp.isnan(held(means["relative"][0])), np.nan, abs(optimal)),
-            "tail_regret": quantile(regrets, weights, 0.99),
+            "utility_loss": means["regret"][0]
+            / xp.where(xp.isnan(held(means["relative"][0])), np.nan, abs(optimal)),
+            "regret_quantiles": quantiles(regrets, weights, QUANTILES),
             "shares": shares,
             "entropy": (shares * xp.log2(1 / xp.where(shares > 0, shares, 1))).sum(),
             "metrics": {name: value[0] for name, value in metrics.items()},
@@ -274,4 +306,6 @@ def _count(cells: Any, weights: Any, size: int) -> Any:
 @functools.partial(jax.jit, static_argnums=2)
 def _count_on_devices(cells: Array, weights: Array | None, size: int) -> Array:
     # One sum for each cell: adding states one by one would stall at 2**24 in float32.
-    return jax.lax.map(lambda k: ((cells == k) * (1.0 if weights is None else weights)).sum(), jnp.arange(size))
+    return jax.lax.map(
+        lambda k: ((cells == k) * (1.0 if weights is None else weights)).sum(), jnp.arange(size)
+    )

@@ -27,6 +27,11 @@ def tiling() -> Tiling:
     return Tiling(decisions=16, values=2**28, batch=16384, cpu=False)
 
 
+def capacity_for(size: int) -> int:
+    """The slots for `size` decisions. Sizes with the same capacity share compiled code."""
+    return max(32, 1 << (size - 1).bit_length())
+
+
 def padded(states: int) -> int:
     """The next block width that is an odd number of cache lines, so that a block's rows do not collide."""
     return (states + 15) // 32 * 32 + 16
@@ -131,7 +136,9 @@ def choose(
     def absorb(carry: tuple[Array, Choice]) -> tuple[Array, Choice]:
         stop, (cells, best, second) = carry
         first = jnp.maximum(stop - tile, 0)
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=first, slice_size=tile, allow_negative_indices=False)
+        cut = functools.partial(
+            lax.dynamic_slice_in_dim, start_index=first, slice_size=tile, allow_negative_indices=False
+        )
         parts = (decisions if link is None else mixed, prices, blur and blur.decisions)
         values = fenced(score, *jax.tree.map(cut, parts))
         for k in reversed(range(tile)):
@@ -143,7 +150,9 @@ def choose(
 
     nothing = jnp.full(states, -jnp.inf, float)
     start = Choice(jnp.full(states, -1, int), nothing, nothing)
-    return lax.while_loop(lambda carry: carry[0] > 0, absorb, (jnp.asarray(size if used is None else used, int), start))[1]
+    return lax.while_loop(
+        lambda carry: carry[0] > 0, absorb, (jnp.asarray(size if used is None else used, int), start)
+    )[1]
 
 
 def spread(decisions: Tree, cells: Array) -> Tree:
@@ -161,10 +170,14 @@ def cell_sums(values: Array, cells: Array, size: int) -> Array:
 
 def pick(tree: Tree, index: Any) -> Tree:
     """Row `index` of each leaf. Plain indexing would compile code to wrap negative indices too."""
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree
+    )
 
 
 def put(tree: Tree, row: Tree, index: Any) -> Tree:
     """Each leaf with row `index` replaced."""
-    update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
+    update = functools.partial(
+        lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False
+    )
     return jax.tree.map(update, tree, row)

@@ -15,7 +15,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from doqjax.engine.blocks import padded, states_first, states_last
 from doqjax.engine.model import Layout
 from doqjax.problem import Problem
-from doqjax.trees import Tree, array_library, as_arrays, describe, held, is_concrete, length, take, working_dtype
+from doqjax.trees import (
+    Tree,
+    array_library,
+    as_arrays,
+    describe,
+    held,
+    is_concrete,
+    length,
+    take,
+    working_dtype,
+)
 
 CHUNK = 2**23
 """Numbers that are read from the host, or drawn from a sampler, at once."""
@@ -163,7 +173,12 @@ class States:
         step = self.count if not self.sampler and (resident or not on_host) else self.chunk
         for index, first in enumerate(range(0, self.count, step)):
             rows = slice(first, min(first + step, self.count))
-            yield rows, self._checked(self._draw(index + 1, rows.stop - first), first) if self.sampler else self.part(rows)
+            yield (
+                rows,
+                self._checked(self._draw(index + 1, rows.stop - first), first)
+                if self.sampler
+                else self.part(rows),
+            )
 
     def part(self, rows: slice) -> Tree:
         """Some consecutive rows of an array of states, checked."""
@@ -259,7 +274,9 @@ def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree,
             return jax.tree.map(put, results, run(shared, states, first))
 
         shapes = run.eval_shape(shared, states, jnp.minimum(0, 0))
-        return lax.fori_loop(0, steps, fill, jax.tree.map(lambda s: jnp.empty((count, *s.shape[1:]), s.dtype), shapes))
+        return lax.fori_loop(
+            0, steps, fill, jax.tree.map(lambda s: jnp.empty((count, *s.shape[1:]), s.dtype), shapes)
+        )
 
     mesh = jax.typeof(jax.tree.leaves(states)[0]).sharding.mesh
     if mesh.size <= 1 or mesh.manual_axes or length(states) % mesh.size:
@@ -267,6 +284,6 @@ def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree,
     split = PartitionSpec(mesh.axis_names)
     if mesh.explicit_axes:
         states = jax.sharding.reshard(states, NamedSharding(mesh, split))
-    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(
-        shared, states
-    )
+    return jax.shard_map(
+        local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
+    )(shared, states)

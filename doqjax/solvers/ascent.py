@@ -14,8 +14,6 @@ from doqjax.solvers import noise
 
 Project = Callable[[Array], Array]
 
-MOMENTUM = 0.8
-
 
 def dot(a: Array, b: Array) -> Array:
     """Column by column. XLA is slow to reduce a short axis, and quick to add its rows."""
@@ -38,26 +36,31 @@ class Climb(NamedTuple):
         return Climb(point, jnp.zeros_like(point), point, jnp.zeros_like(point[0]))
 
 
-def judge(climb: Climb, gain: Array, gradient: Array, unit: Array) -> tuple[Climb, Array]:
+def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any) -> tuple[Climb, Array]:
     """Learn from a trial's gain over the point and its gradient. Returns the momentum to carry on with.
 
     Each decision's rate follows the inverse curvature along its last step. For squared error that makes a
-    step one of Lloyd's, and for a beam one of the power method.
+    step one of Lloyd's, and for a beam one of the power method. The first step has length `reach`.
     """
     step, better = (climb.trial - climb.point) / unit, gain >= 0
-    bend = 2 * (gain - dot(gradient, step))
+    before, after = dot(climb.gradient, step), dot(gradient, step)
+    bend = 2 * (gain - after)
     inverse = jnp.where(bend > 0, dot(step, step) / bend, jnp.inf)
-    rate = jnp.clip(inverse, climb.rate / 4, climb.rate * jnp.where(better, 2, 0.5))
+    least = 0.05 * steepness(step) / steepness(climb.gradient)  # A cliff must not stop the climb for good.
+    rate = jnp.minimum(jnp.maximum(inverse, least), climb.rate * jnp.where(better, 3, 0.5))
     # A failed trial may have crossed a kink. The shortest mix of the two sides' gradients runs along it.
     scale = 1 / steepness(gradient - climb.gradient)
     change = (gradient - climb.gradient) * scale
     share = jnp.clip(dot(gradient * scale, change) / (dot(change, change) + 1e-30), 0.3, 1)
     gradient = gradient + jnp.where(better, 0, share) * (climb.gradient - gradient)
     point = jnp.where(better, climb.trial, climb.point)
-    size = steepness(point / unit)
-    rate = jnp.where(climb.rate > 0, rate, jnp.where((size > 1e-20) & (size < 1), size, 1) * 0.2 / steepness(gradient))
-    rate = jnp.minimum(rate, jnp.minimum(1e3 * (len(point) + size) / steepness(gradient), 1e37))
-    return Climb(point, gradient, point, rate), jnp.where(better, MOMENTUM, 0) * step * unit
+    rate = jnp.where(steepness(climb.gradient) > 1e-30, rate, climb.rate)
+    rate = jnp.where(climb.rate > 0, rate, reach / steepness(gradient))
+    rate = jnp.minimum(rate, jnp.minimum(1e5 * reach / steepness(gradient), 1e37))
+    # Momentum carries on as far as the slope along the last step has persisted.
+    return Climb(point, gradient, point, rate), jnp.where(
+        better & (before > 0), jnp.clip(after / before, 0, 0.9), 0
+    ) * step * unit
 
 
 def ascend(
@@ -65,11 +68,16 @@ def ascend(
 ) -> tuple[Array, Array]:
     """Follow the gradient. `evaluate` returns each column's value and gradient; no value ever falls."""
 
+    def reach(z: Array) -> Array:
+        # An unbounded space has no true unit, and there a decision's own size is the better guide.
+        size = steepness(z / unit)
+        return 0.2 * jnp.where(size > 1e-20, size, 1)
+
     def step(_: Array, carry: tuple[Climb, Array]) -> tuple[Climb, Array]:
         climb, best = carry
         value, gradient = evaluate(climb.trial)
         gain = jnp.where(value > -jnp.inf, jnp.where(best > -jnp.inf, value - best, 0), -1)
-        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit)
+        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit, reach(climb.trial))
         trial = project(project(climb.point + climb.rate * climb.gradient * unit) + momentum)
         return climb._replace(trial=trial), jnp.where(gain >= 0, value, best)
 

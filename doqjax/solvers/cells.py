@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from doqjax.engine.blocks import Blur, Choice, cell_sums, choose, fenced, per_state, put, spread, table
@@ -29,7 +28,14 @@ class Totals(NamedTuple):
 def assign(job: Job, decisions: Array, prices: Array, rows: Row, blur: Blur | None = None) -> Choice:
     """Each state's cell."""
     return choose(
-        job.worth, decisions.T, rows, prices, link=job.goal.link, blur=blur, tile=job.model.tile, used=job.size
+        job.worth,
+        decisions.T,
+        rows,
+        prices,
+        link=job.goal.link,
+        blur=blur,
+        tile=job.model.tile,
+        used=job.size,
     )
 
 
@@ -84,7 +90,9 @@ def totals(
     return Totals(sums[0], sums[1], sums[2], sums[3], sums[4 : 4 + slopes], sums[-1 if linked else 0])
 
 
-def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any) -> Array:
+def fit_cells(
+    job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any
+) -> Array:
     """The best decision for each of some fixed cells, by gradient `steps` and then random `tries`."""
 
     def fixed(index: Array, _: Row) -> Choice:
@@ -98,7 +106,9 @@ def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, 
     if job.model.trace.differentiable and steps is not None:
         decisions = ascent.ascend(lambda z: means(z, True), job.project, decisions, job.unit, steps)[0]
     if not job.model.trace.smooth:
-        decisions = ascent.wander(lambda z: means(z, False)[0], job.project, decisions, job.unit, tries, seed)[0]
+        decisions = ascent.wander(
+            lambda z: means(z, False)[0], job.project, decisions, job.unit, tries, seed
+        )[0]
     return decisions
 
 
@@ -111,7 +121,9 @@ def best_for_cells(job: Job, decisions: Array, cells: Array, seed: Any) -> Array
 
     def add(index: Array, sums: Array) -> Array:
         rows, weights = job.block(index)
-        return sums + cell_sums(fenced(partial(table, job.worth), candidates, rows) * weights, cells[index], job.capacity)
+        return sums + cell_sums(
+            fenced(partial(table, job.worth), candidates, rows) * weights, cells[index], job.capacity
+        )
 
     count = job.blocks if finite else min(job.blocks, max(2, job.capacity // 16))
     sums = lax.fori_loop(0, count, add, jnp.zeros((job.capacity, len(candidates))))
@@ -121,7 +133,7 @@ def best_for_cells(job: Job, decisions: Array, cells: Array, seed: Any) -> Array
     return decisions if finite else fit_cells(job, decisions, cells, job.blocks, 12, 24, seed)
 
 
-def code_lengths(job: Job, sent: Array) -> Array:
+def code_lengths(sent: Array) -> Array:
     """Bits for each index of an ideal code."""
     return -jnp.log2(jnp.maximum(sent / sent.sum(), 1e-12))
 

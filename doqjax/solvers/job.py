@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from doqjax.engine.blocks import padded, per_state, pick, tiling
+from doqjax.engine.blocks import capacity_for, padded, per_state, pick, tiling
 from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
@@ -60,10 +60,6 @@ class Job:
         return jax.vmap(self.model.project, 1, 1)(decisions)
 
 
-def capacity_for(size: int) -> int:
-    return max(32, 1 << (size - 1).bit_length())
-
-
 def working_shape(model: Model, source: States, wanted: int) -> tuple[int, int]:
     """Blocks, and states in each, to hold `wanted` states or all there are."""
     batch = min(tiling().batch, model.block, 512 if model.trace.black_box else wanted)
@@ -102,7 +98,7 @@ def prepare(
     capacity = size if link is not None else capacity_for(size)
     dear = not model.trace.optimum and (objective != "mean" or members is not None)
     if states is None:
-        states = 4096 if model.trace.black_box else min(2**20, max(32, capacity) * (2048 if dear else 4096))
+        states = 4096 if model.trace.black_box else min(2**20, max(32, capacity) * (2048 if dear else 8192))
         states = states if members is None else min(2**18, max(2**15, 2**27 // length(members)))
     shape = working_shape(model, source, states)
     blocks, weights = in_blocks(source, source.sample(shape[0] * shape[1], seed), shape)
@@ -120,7 +116,22 @@ def prepare(
     goal, row, weights, unit, jumps, census = _calibrate(model, goal, blocks, weights, optima, extras)
     _check(*map(readable, census))
     rows = row._replace(features=optima.features)
-    return Job(model, goal, rows, weights, optima.decisions, search, extras, unit, jumps, size, seed, blocks, None, capacity)
+    return Job(
+        model,
+        goal,
+        rows,
+        weights,
+        optima.decisions,
+        search,
+        extras,
+        unit,
+        jumps,
+        size,
+        seed,
+        blocks,
+        None,
+        capacity,
+    )
 
 
 @jax.jit
@@ -176,7 +187,9 @@ def _has_jumps(model: Model, features: Tree, a: Array, b: Array) -> Array:
         middle = (a + b) / 2
         value = score(middle)
         left = abs(value - at_a) > abs(value - at_b)
-        return tuple(map(functools.partial(jnp.where, left), (a, at_a, middle, value), (middle, value, b, at_b)))
+        return tuple(
+            map(functools.partial(jnp.where, left), (a, at_a, middle, value), (middle, value, b, at_b))
+        )
 
     first_a, first_b = lax.map(score, jnp.stack([a, b]))
     _, at_a, _, at_b = lax.fori_loop(0, 20, halve, (a, first_a, b, first_b))
@@ -188,7 +201,9 @@ def _check(undefined: Any, live: Any = 1, leverage: Any = 0, count: Any = 0) -> 
     if not is_concrete(undefined):
         return
     if undefined:
-        raise ValueError(f"for {undefined} of the states the utility is NaN or infinite at every decision tried")
+        raise ValueError(
+            f"for {undefined} of the states the utility is NaN or infinite at every decision tried"
+        )
     if live == 0:
         raise ValueError('U(g) is 0 for every state, so a relative loss has no meaning: use objective="mean"')
     if count >= 100 and leverage > 0.3:

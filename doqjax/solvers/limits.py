@@ -31,7 +31,9 @@ class _Search(NamedTuple):
 
 def at_price(job: Job, price: Any) -> Job:
     price = jnp.asarray(price, float)
-    return replace(job, goal=replace(job.goal, price=price)) if job.goal.cost else replace(job, rate_price=price)
+    return (
+        replace(job, goal=replace(job.goal, price=price)) if job.goal.cost else replace(job, rate_price=price)
+    )
 
 
 def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> tuple[Job, State]:
@@ -42,17 +44,25 @@ def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> 
 
     def step(search: _Search) -> _Search:
         # Steps 0 and _WIDE + 1 search in full: without a price, and at the price found so far.
-        stage = jnp.where((search.step == 0) | (search.step == _WIDE + 1), 0, jnp.where(search.step <= _WIDE, 1, 2))
-        low, high = where(search.step == _WIDE + 1, (search.high - 1, search.high + 1), (search.low, search.high))
+        stage = jnp.where(
+            (search.step == 0) | (search.step == _WIDE + 1), 0, jnp.where(search.step <= _WIDE, 1, 2)
+        )
+        low, high = where(
+            search.step == _WIDE + 1, (search.high - 1, search.high + 1), (search.low, search.high)
+        )
         octave = jnp.where(search.step == 0, -jnp.inf, (low + high) / 2)
         priced = at_price(job, 2**octave / scale)
         state = jax.tree.map(lambda *options: jnp.stack(options)[stage], *plans)
-        since = where(search.step == 0, state.extra[1:], (search.last.decisions, search.last.prices))
-        state = run(lambda s: method.update(priced, s), state._replace(extra=(state.extra[0], *since)), priced)
+        given = (state.extra.start, state.extra.start_prices)
+        start, prices = where(search.step == 0, given, (search.last.decisions, search.last.prices))
+        state = state._replace(extra=state.extra._replace(start=start, start_prices=prices))
+        state = run(lambda state: method.update(priced, state), state, priced)
         worth, usage = _measure(priced, state)
         fits = usage <= limit
         wins = jnp.where(search.usage <= limit, fits & (worth > search.worth), usage < search.usage)
-        best = where(wins, (state, octave, worth, usage), (search.best, search.octave, search.worth, search.usage))
+        best = where(
+            wins, (state, octave, worth, usage), (search.best, search.octave, search.worth, search.usage)
+        )
         low, high = where(search.step == 0, (low, high), where(fits, (low, octave), (octave, high)))
         # A high price kills decisions, which a lower one would not bring back.
         last = where((search.step <= _WIDE) & fits, search.last, state)
@@ -60,7 +70,9 @@ def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> 
         return _Search(low, high, last, *best, search.step + 1, done)
 
     low, high, infinite = jnp.array([-22, 10, jnp.inf], float)
-    first = _Search(low, high, plans[0], plans[0], low, -infinite, infinite, jnp.zeros((), int), jnp.array(False))
+    first = _Search(
+        low, high, plans[0], plans[0], low, -infinite, infinite, jnp.zeros((), int), jnp.array(False)
+    )
     found = run(step, first, job, limit, label="pricing")
     if is_concrete(found.usage) and found.usage > limit + 1e-6 * abs(limit) + 1e-6 * scale:
         raise ValueError(f"no decisions meet the limit {limit:g}: the lowest mean reached is {found.usage:g}")
@@ -83,7 +95,9 @@ def _measure(job: Job, state: State) -> tuple[Array, Array]:
 
     def both(z: Array, row: Any) -> Array:
         x = layout.unravel(z)
-        return jnp.stack([free.worth(job.model, x, row), job.goal.cost(x, row.state) if job.goal.cost else 0.0])
+        return jnp.stack(
+            [free.worth(job.model, x, row), job.goal.cost(x, row.state) if job.goal.cost else 0.0]
+        )
 
     def block(index: Array) -> Array:
         rows, weights = job.block(index)
@@ -96,5 +110,5 @@ def _measure(job: Job, state: State) -> tuple[Array, Array]:
         return cell_sums(jnp.concatenate([values * weights, weights[None]]), cells, job.capacity)
 
     worth, cost, mass = lax.map(block, jnp.arange(job.blocks)).sum(0).T
-    usage = cost if job.goal.cost else mass * code_lengths(job, mass)
+    usage = cost if job.goal.cost else mass * code_lengths(mass)
     return worth.sum() / mass.sum(), usage.sum() / mass.sum()

@@ -11,7 +11,7 @@ from jax import Array, lax
 from doqjax.engine.blocks import choose, per_state, pick, put, spread, states_last
 from doqjax.engine.model import Model
 from doqjax.solvers import ascent, noise
-from doqjax.trees import Tree, array_library, is_concrete, pytree, replace, static
+from doqjax.trees import Tree, array_library, is_concrete, length, pytree, replace, static
 
 
 class Optima(NamedTuple):
@@ -101,7 +101,7 @@ def solve_blocks(model: Model, search: Search, blocks: Tree, thorough: Any, coun
     def fill(index: Array, optima: Optima) -> Optima:
         return put(optima, one(index), index)
 
-    total = len(jax.tree.leaves(blocks)[0])
+    total = length(blocks)
     empty = jax.tree.map(lambda s: jnp.zeros((total, *s.shape), s.dtype), one.eval_shape(jnp.asarray(count)))
     return lax.fori_loop(0, count, fill, empty)
 
@@ -122,7 +122,9 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
     if returns == "either" and xp is np:
         # One number could be the decision or its utility. Whichever the search confirms is meant.
         searched = np.asarray(pilot.best)[0]
-        readings = [solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))]
+        readings = [
+            solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))
+        ]
         errors = [np.nanmedian(abs(np.asarray(best)[0] - searched)) for best in readings]
         if errors[0] <= errors[1]:
             return closed
@@ -137,7 +139,7 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
 def search_hard(model: Model, search: Search, blocks: Tree, known: Array) -> tuple[Array, Array]:
     """Decisions and scores for all the blocks' states, the best of several starts. One is from `known` rows."""
     assert search.anchors is not None
-    count, anchors = len(jax.tree.leaves(blocks)[0]), search.anchors
+    count, anchors = length(blocks), search.anchors
     xp = array_library(model, search, blocks, known)
     rows = np.arange(len(anchors))
     starts = [xp.asarray(anchors)]
@@ -150,7 +152,7 @@ def search_hard(model: Model, search: Search, blocks: Tree, known: Array) -> tup
         optima = solve_blocks(model, replace(search, anchors=anchors), blocks, count, count)
         return optima.decisions, optima.best
 
-    if xp is np and is_concrete((first := run(starts[0]))):
+    if xp is np and is_concrete(first := run(starts[0])):
         decisions, best = map(np.stack, zip(first, *map(run, starts[1:]), strict=True))
     else:
         xp, (decisions, best) = jnp, lax.map(run, jnp.stack(starts))

@@ -14,30 +14,32 @@ from doqjax.solvers.cells import assign
 from doqjax.solvers.job import Job
 
 
-def to_drop(job: Job, missed: Array, count: Any, evenly: Any, seed: Array) -> Array:
-    """A mask of `count` random slots, which favours decisions that would be missed little unless `evenly`."""
-    luck = noise.uniform(seed, (job.capacity,))
-    order = jnp.where(jnp.arange(job.capacity) < job.size, jnp.where(evenly, luck, missed * luck**2), jnp.inf)
+def to_drop(job: Job, missed: Array, count: Any, luck: Any, seed: Array) -> Array:
+    """A mask of `count` random slots, which favours decisions that would be missed little; less so with more `luck`."""
+    order = jnp.log(jnp.maximum(missed, 1e-30)) + luck * jnp.log(noise.uniform(seed, (job.capacity,)))
+    order = jnp.where(jnp.arange(job.capacity) < job.size, order, jnp.inf)
     return (order < order[:, None]).sum(1) < count
 
 
-def place(job: Job, decisions: Array, vacant: Array, near: Any, count: Any, seed: Array) -> Array:
+def place(
+    job: Job, decisions: Array, vacant: Array, rivals: Array, near: Any, count: Any, seed: Array
+) -> Array:
     """Fill the vacant slots one by one, each with the best of a few candidates on the first `count` blocks.
 
     Candidates are the optima of badly served states or, if `near`, points around the slot's old decision.
-    With every slot vacant this is greedy seeding.
+    They are judged by what they add to the `rivals`, a mask of slots. With no rivals this is greedy seeding.
     """
     tile, slots = 4 if job.model.trace.black_box else 16, jnp.arange(job.capacity)
-    vacant &= slots < job.size
-    known = jnp.where(vacant.any() & (vacant.sum() < job.size), job.size, 0)
+    vacant, rivals = vacant & (slots < job.size), rivals & (slots < job.size)
+    known = jnp.where(rivals.any(), job.size, 0)
 
-    # One loop first reads the decisions that stay, a tile at a time, and then tries candidates, so that the
+    # One loop first reads the rivals, a tile at a time, and then tries candidates, so that the
     # utility compiles once. `floor` is each state's best worth; a winner joins it as the next tile's row 0.
     def step(carry: _Placing) -> _Placing:
         decisions, vacant, floor, read, winner = carry
         reading, slot = read < known, jnp.argmax(vacant)
         columns = jnp.minimum(jnp.where(reading, read + np.arange(tile), winner), job.capacity - 1)
-        joins = jnp.where(reading, ~vacant[columns] & (columns < job.size), (np.arange(tile) == 0) & (winner >= 0))
+        joins = jnp.where(reading, rivals[columns], (np.arange(tile) == 0) & (winner >= 0))
         fresh = _candidates(job, tile, decisions[:, slot], floor, near, count, noise.mix(seed, slot))
         tried = jnp.where(joins, decisions[:, columns], fresh)
 
@@ -54,7 +56,9 @@ def place(job: Job, decisions: Array, vacant: Array, near: Any, count: Any, seed
         decisions = jnp.where(fills, tried[:, jnp.argmax(jnp.where(joins, -jnp.inf, sums)), None], decisions)
         return _Placing(decisions, vacant & ~fills, floor, read + tile, jnp.where(reading, -1, slot))
 
-    first = _Placing(decisions, vacant, jnp.full_like(job.weights, WORST), jnp.zeros((), int), -jnp.ones((), int))
+    first = _Placing(
+        decisions, vacant, jnp.full_like(job.weights, WORST), jnp.zeros((), int), -jnp.ones((), int)
+    )
     return lax.while_loop(lambda carry: carry.vacant.any(), step, first).decisions
 
 

@@ -1,5 +1,6 @@
 """The rounds of the default method. They depend on the sizes of the job alone."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +8,8 @@ import numpy as np
 from doqjax.solvers.driver import HISTORY
 from doqjax.solvers.job import Job
 from doqjax.trees import array_library, working_dtype
-import os, json
 
 BEST, START, SCRATCH = range(3)
-O=json.loads(os.environ.get("O","{}"))
 
 
 class Round(NamedTuple):
@@ -18,6 +17,7 @@ class Round(NamedTuple):
     placing_blocks: int
     source: int = BEST  # Where the challenger comes from.
     drop: int = 0  # Decisions to relocate.
+    luck: float = 2.0  # How far that choice strays from those that would be missed least.
     near: int = 0  # Whether they look around their old places.
     tries: int = 0  # Random steps within fixed cells.
     soft_steps: int = 0
@@ -26,41 +26,138 @@ class Round(NamedTuple):
     pace: float = 1.0  # Scales the soft steps.
     hard_steps: int = 0
     tolerance: float = 0.0
-    replace: int = 0  # Whether the challenger wins regardless, as it must when the judges change.
+    replaces: int = 0  # Whether the challenger wins regardless, as it must when the judges change.
+    gain: float = 1e-4  # The share of the loss that counts as a gain.
+    patience: int = HISTORY  # After this many rounds without one, go on at round `exit`.
+    exit: int = 0
     last: int = 0
 
+    @staticmethod
+    def read(row: Any) -> "Round":
+        kinds = Round.__annotations__.values()
+        return Round(*(value.astype(kind) for value, kind in zip(row, kinds, strict=True)))
 
-def schedule(job: Job, stage: str, given: int, effort: float, max_steps: int | None, tolerance: float) -> Any:
+
+class _Sizes(NamedTuple):
+    size: int
+    blocks: int
+    width: int
+    dimension: int
+    linked: bool
+    black_box: bool
+    warm: bool
+
+
+def schedule(job: Job, stage: str, warm: bool, effort: float, max_steps: int | None, tolerance: float) -> Any:
     """The rounds as a table, with one column for each field of `Round`."""
-    plans = [_rounds(job, stage, given, effort, tolerance, jumps) for jumps in (False, True)]
-    smooth, rough = (_table(plan, max_steps) for plan in plans)
+    linked = job.goal.link is not None
+    sizes = _Sizes(
+        job.size, job.blocks, job.width, job.model.dimension, linked, job.model.trace.black_box, warm
+    )
+    smooth, rough = (_table(sizes, stage, effort, max_steps, tolerance, jumps) for jumps in (False, True))
     return array_library(job.jumps).where(job.jumps, rough, smooth)
 
 
-def _rounds(job: Job, stage: str, given: int, effort: float, tolerance: float, jumps: bool) -> list[Round]:
-    size, everything = job.size, job.blocks
+@functools.lru_cache(64)
+def _table(
+    sizes: _Sizes, stage: str, effort: float, max_steps: int | None, tolerance: float, jumps: bool
+) -> Any:
+    opening, search, finish = _rounds(sizes, stage, effort, tolerance, jumps)
+    search = search[: HISTORY - len(opening) - len(finish)]
+    rounds = opening + [this._replace(exit=len(opening) + len(search)) for this in search] + finish
+    if max_steps is not None:
+        rounds = _shorten(rounds, max_steps)
+    table = np.zeros((HISTORY, len(Round._fields)), working_dtype())
+    table[: len(rounds)] = [*rounds[:-1], rounds[-1]._replace(last=1)]
+    return table
+
+
+def _shorten(rounds: list[Round], steps: int) -> list[Round]:
+    """Share `steps` among the rounds in proportion to their own."""
+    share = min(1, steps / max(1, sum(this.soft_steps + this.hard_steps for this in rounds)))
+    cut = []
+    for this in rounds:
+        soft, hard = int(this.soft_steps * share), int(this.hard_steps * share)
+        cut.append(this._replace(soft_steps=soft, hard_steps=hard))
+        steps -= soft + hard
+    if share < 1:
+        cut[-1] = cut[-1]._replace(hard_steps=cut[-1].hard_steps + steps)
+    return cut
+
+
+def _rounds(
+    sizes: _Sizes, stage: str, effort: float, tolerance: float, jumps: bool
+) -> tuple[list[Round], list[Round], list[Round]]:
+    """Rounds that seed, rounds that search for as long as that gains, and rounds on all the states."""
+    size, everything = sizes.size, sizes.blocks
+    longer = effort**0.5  # Effort goes half into more rounds and half into longer ones.
 
     def blocks(states: float) -> int:
-        return int(np.clip(round(states / job.width), 1, everything))
+        return int(np.clip(round(states / sizes.width), 1, everything))
 
-    sample = blocks(max(O.get('S',4096), O.get('SM',256) * size) * effort**0.5)
-    base = Round(sample, blocks(64 * size), batch=blocks(32 * size), hard_steps=O.get('h',12), tolerance=O.get('t',1e-3))
-    rounds = [base._replace(source=START, replace=1, hard_steps=20)]
-    rounds += [base._replace(soft_steps=O.get('soft',100), heat=O.get('heat',2),pace=O.get('pace',1))]
-    rounds += [base._replace(drop=1)] * O.get('R',12)
-    rounds += [base._replace(blocks=everything,soft_steps=O.get('soft2',100), heat=O.get('heat2',0),pace=O.get('pace2',1), hard_steps=O.get('fin',6),replace=1,tolerance=tolerance)]
+    few = everything * sizes.width <= 10_000
+    sample = everything if few else blocks(max(4096, 256 * min(size, 128)) * longer * (4 if jumps else 1))
+    base = Round(sample, blocks(32 * size), batch=blocks(32 * size), hard_steps=8, tolerance=1e-3)
+    if few:
+        base = base._replace(placing_blocks=everything, hard_steps=30, tolerance=1e-4)
+    passes = int(np.clip(64 * effort // everything, 1, 200))
+    whole = Round(everything, everything, batch=base.batch, hard_steps=passes, tolerance=tolerance)
+    if stage == "polish":
+        return [], [], [whole._replace(source=START, placing_blocks=0, replaces=1, hard_steps=passes + 2)]
+    if jumps:
+        return _rough_rounds(sizes, stage, effort, base, whole)
+
+    opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(60 * longer), heat=8)]
+    relocation = base._replace(luck=0.2, placing_blocks=blocks(128 * size), gain=0.25 / size, patience=6)
+    search = [relocation._replace(drop=1 + index % (1 + size // 64)) for index in range(np.clip(size, 3, 32))]
+    if stage == "brief":
+        return opening[:1], search[:2], []
+    if few:
+        # Few states make a rugged landscape, and cheap rounds.
+        work = size * everything * sizes.width * (1 + sizes.dimension / 16)
+        patience = np.clip(2**19 / work, 8 * size, 64 * size)
+        search = _varied(base._replace(patience=int(patience * effort)), max(4, 2**25 * effort / work))
+    elif effort > 1 or sizes.linked:
+        search = [this._replace(patience=HISTORY) for this in search] + _varied(
+            base, 2 * len(search) * longer
+        )
+
+    # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
+    fresh = 0 if few else int((60 + 8 * min(size, 32)) * longer)
+    finish = [whole._replace(soft_steps=fresh, pace=2, replaces=not few)]
+    if sizes.warm:
+        finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
+    return opening, search, finish
+
+
+def _varied(base: Round, count: float) -> list[Round]:
+    """A long search mixes relocations with reheating, shaking and fresh starts."""
+    random, rounds = np.random.default_rng(0), []
+    for kind in random.choice(4, int(min(count, HISTORY)), p=[0.45, 0.15, 0.25, 0.15]):
+        heat, pace = np.exp(random.uniform(0, np.log([40, 6])))
+        kinds = [
+            base._replace(drop=1 + (random.random() < 0.3)),
+            base._replace(soft_steps=100, heat=heat / 3, pace=2 * pace),
+            base._replace(soft_steps=3, heat=heat / 4, pace=pace),
+            base._replace(source=SCRATCH, soft_steps=20, heat=heat),
+        ]
+        rounds.append(kinds[kind])
     return rounds
 
 
-def _table(rounds: list[Round], max_steps: int | None) -> np.ndarray:
-    left = np.inf if max_steps is None else max_steps
-    table = np.zeros((HISTORY, len(Round._fields)), working_dtype())
-    for index, this in enumerate(rounds):
-        soft = min(this.soft_steps, left)
-        hard = min(this.hard_steps, left - soft)
-        left -= soft + hard
-        last = index == len(rounds) - 1 or left <= 0
-        table[index] = this._replace(soft_steps=soft, hard_steps=hard, last=last)
-        if last:
-            break
-    return table
+def _rough_rounds(
+    sizes: _Sizes, stage: str, effort: float, base: Round, whole: Round
+) -> tuple[list[Round], list[Round], list[Round]]:
+    """Without a gradient to trust, decisions move by trying places near them."""
+    base = base._replace(hard_steps=1, placing_blocks=base.blocks, tries=12)
+    whole = whole._replace(hard_steps=1)
+    nearby = base._replace(drop=1, near=1, luck=100, tries=0)
+    cycle = [base, *[nearby] * 4, base._replace(drop=1)]
+    count = np.clip((1 if sizes.black_box else 4) * sizes.size, 4, 100) * effort
+    search = cycle * (1 if stage == "brief" else int(min(count, HISTORY)))
+    closing = [whole._replace(replaces=1), whole._replace(tries=12)]
+    if not sizes.black_box and stage == "whole":
+        closing += [whole._replace(drop=1, near=1, luck=100)] * min(4 * sizes.size, 32)
+    if sizes.warm:
+        closing += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
+    return [base._replace(source=START, replaces=1)], search, closing

@@ -76,8 +76,12 @@ def _select(job: Job, state: State, subsets: Array | None, kicks: Any, blocks: i
         # Forcing a random member in, and two others out, leaves the reach of single swaps.
         new, *out = noise.bits(noise.mix(job.seed, index), (3,)).astype(int) & (2**30 - 1)
         new %= len(members)
-        shaken = jnp.where((slots == out[1] % job.size) | (best[0] == new), -1, best[0]).at[out[0] % job.size].set(new)
-        found = _swap(worth, jnp.where(index == 0, start, shaken), job.size)
+        shaken = (
+            jnp.where((slots == out[1] % job.size) | (best[0] == new), -1, best[0])
+            .at[out[0] % job.size]
+            .set(new)
+        )
+        found = swap(worth, jnp.where(index == 0, start, shaken), job.size)
         return jax.tree.map(functools.partial(jnp.where, found[1] > best[1]), found, best)
 
     if subsets is None:
@@ -92,7 +96,7 @@ def _select(job: Job, state: State, subsets: Array | None, kicks: Any, blocks: i
     shortlist = lax.top_k(jnp.where(in_use, jnp.inf, promise), kept)[1].astype(int)
     worth = worth_table(job, members[shortlist], job.blocks)
     chosen = jnp.where(chosen >= 0, (shortlist == chosen[:, None]).argmax(1), -1)
-    chosen, total, _ = _swap(worth, chosen, job.size)
+    chosen, total, _ = swap(worth, chosen, job.size)
     cells, best, second = _top_two(worth, chosen)
     mean = total / job.weights.sum()
     return state._replace(
@@ -109,7 +113,9 @@ def _select(job: Job, state: State, subsets: Array | None, kicks: Any, blocks: i
 
 def _exhaust(worth: Array, subsets: Array, size: Any) -> Array:
     def total(subset: Array) -> Array:
-        return lax.fori_loop(1, size, lambda k, best: jnp.maximum(best, worth[subset[k]]), worth[subset[0]]).sum()
+        return lax.fori_loop(
+            1, size, lambda k, best: jnp.maximum(best, worth[subset[k]]), worth[subset[0]]
+        ).sum()
 
     best = subsets[lax.map(total, subsets).argmax()].astype(int)
     return jnp.where(jnp.arange(len(best)) < size, best, -1)
@@ -126,7 +132,7 @@ def _top_two(worth: Array, chosen: Array) -> tuple[Array, Array, Array]:
     return lax.fori_loop(0, used, absorb, (jnp.full(len(floor), -1, int), floor, floor))
 
 
-def _swap(worth: Array, chosen: Array, size: Any) -> tuple[Array, Array, Array]:
+def swap(worth: Array, chosen: Array, size: Any) -> tuple[Array, Array, Array]:
     """Fill the slots marked -1 greedily, then make the best swap until none gains.
 
     Returns the choice, its total, and each candidate's best gain.
@@ -144,7 +150,7 @@ def _swap(worth: Array, chosen: Array, size: Any) -> tuple[Array, Array, Array]:
         new = jnp.where(taken(chosen), -jnp.inf, jnp.maximum(worth, best).sum(1)).argmax()
         return chosen.at[vacant(carry).argmax()].set(new), jnp.maximum(best, worth[new])
 
-    def swap(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def exchange(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         chosen, last, _, _ = carry
         cells, best, second = _top_two(worth, chosen)
         # A candidate gains wherever it beats the best, and makes up for some of the loss in the cell it takes.
@@ -159,4 +165,4 @@ def _swap(worth: Array, chosen: Array, size: Any) -> tuple[Array, Array, Array]:
 
     chosen = lax.while_loop(lambda carry: vacant(carry).any(), add, (chosen, _top_two(worth, chosen)[1]))[0]
     first = (chosen, jnp.array(-jnp.inf, float), jnp.zeros(len(worth)), jnp.array(True))
-    return lax.while_loop(lambda carry: carry[3], swap, first)[:3]
+    return lax.while_loop(lambda carry: carry[3], exchange, first)[:3]

@@ -14,7 +14,7 @@ from jax import Array, lax
 from doqjax.engine.blocks import pick, states_last
 from doqjax.engine.goal import WORST
 from doqjax.engine.model import Model
-from doqjax.solvers.annealing import radius_of
+from doqjax.solvers.improving import radius_of
 from doqjax.solvers.job import Job
 from doqjax.solvers.optima import optimal_scores
 from doqjax.trees import Tree
@@ -110,7 +110,9 @@ def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: 
     pushed = jax.jvp(project, (inputs.model, outside), (tangent.model, rate * moved_pull))[1]
     facing = jax.jacfwd(lambda shift: project(inputs.model, outside + shift))(jnp.zeros(dim))
     identity = jnp.eye(z.size).reshape(size, dim, size, dim)
-    step = jnp.einsum("kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest")
+    step = jnp.einsum(
+        "kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest"
+    )
     # The pseudo-inverse leaves alone what the optimum does not fix, such as a beam's common phase.
     inverse = jnp.linalg.pinv((identity - step).reshape(z.size, z.size), rtol=1e-4)
     movement = jnp.matmul(inverse, pushed.ravel(), precision="highest").reshape(z.shape)

@@ -1,0 +1,3 @@
+from doqjax.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Reads users' states, and saves, loads and exports quantizers."""

@@ -1,0 +1,148 @@
+"""Gradient ascent of a whole codebook: soft steps with optax on batches, then hard steps on fixed states."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from doqjax.engine.blocks import Blur
+from doqjax.solvers import ascent, noise
+from doqjax.solvers.cells import Totals, assign, code_lengths, totals
+from doqjax.solvers.job import Job
+from doqjax.solvers.schedule import Round
+from doqjax.trees import where
+
+_PATIENCE = 4
+"""Hard steps without a gain before they stop."""
+
+
+def decision_adam(
+    learning_rate: float = 0.05, b1: float = 0.8, b2: float = 0.95
+) -> optax.GradientTransformation:
+    """Adam with one step size for each decision, a row of the parameters.
+
+    Adam's own step sizes, one for each coordinate, turn a step along a budget into one across it, which the
+    projection then cancels.
+    """
+
+    def init(params: Any) -> Any:
+        return jnp.zeros_like(params), jnp.zeros_like(params[:, :1]), jnp.zeros(())
+
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        mean, square, seen = state
+        mean = optax.incremental_update(updates, mean, 1 - b1)
+        square = optax.incremental_update((updates**2).sum(1, keepdims=True), square, 1 - b2)
+        seen = b2 * seen + 1 - b2
+        return mean * lax.rsqrt(square / seen + 1e-30), (mean, square, seen)
+
+    return optax.chain(
+        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
+    )
+
+
+class Result(NamedTuple):
+    decisions: Array
+    prices: Array
+    worth: Array
+    missed: Array
+    rate: Array
+
+
+class _Loop(NamedTuple):
+    step: Array
+    stalled: Array
+    climb: ascent.Climb
+    prices: Array
+    optimizer: Any
+    best: Result
+
+
+def improve(
+    optimizer: optax.GradientTransformation, job: Job, this: Round, start: Result, seed: Array
+) -> tuple[Result, Array, Array]:
+    """The best that the hard steps met, the steps taken, and whether they stopped for lack of gain.
+
+    One loop takes both kinds of step, so that the utility and its gradient compile once.
+    """
+    radius = radius_of(job, start.decisions)
+    state_words = noise.bits(seed, (job.width,))
+    slopes = job.model.trace.differentiable
+
+    def measure(loop: _Loop, soft: Array, left: Array) -> Totals:
+        size = jnp.where(soft & (this.heat > 0), this.heat * abs(start.worth) * left**2, 0)
+        words = noise.bits(noise.mix(seed, loop.step), (job.capacity,))
+        blur = Blur(size, words, state_words) if slopes else None
+        return totals(
+            job,
+            loop.climb.trial,
+            lambda _, rows: assign(job, loop.climb.trial, loop.prices, rows, blur),
+            first=jnp.where(soft, loop.step * this.batch, 0),
+            count=jnp.where(soft, this.batch, this.blocks),
+            versus=loop.climb.point if slopes else None,
+            gradients=slopes,
+        )
+
+    def move(loop: _Loop, sums: Totals, soft: Array, left: Array) -> _Loop:
+        mass = jnp.maximum(sums.mass, 1e-30)
+        gradient = sums.gradient / mass
+        climb, momentum = ascent.judge(
+            loop.climb, jnp.where(soft, 0, sums.gain / mass), gradient, job.unit, 0.1 * radius
+        )
+        # A soft step first probes a short way, to find the part of the gradient that the space allows.
+        rate = jnp.where(soft, 0.1 * radius / ascent.steepness(gradient), climb.rate)
+        ahead = job.project(climb.point + rate * climb.gradient * job.unit) - climb.point
+        allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
+        updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
+        softly = jnp.transpose(updates) * job.unit * radius * this.pace * left  # type: ignore[arg-type]
+        firmly = ahead + momentum
+        if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.
+            firmly *= jnp.minimum(1, 0.5 * radius / jnp.linalg.norm(firmly / job.unit, axis=0))
+        trial = job.project(climb.point + jnp.where(soft, softly, firmly))
+        point, rate = where(soft, (trial, loop.climb.rate), (climb.point, climb.rate))
+        return loop._replace(
+            climb=ascent.Climb(point, jnp.where(soft, 0, climb.gradient), trial, rate), optimizer=state
+        )
+
+    def step(loop: _Loop) -> _Loop:
+        soft = loop.step < this.soft_steps
+        left = jnp.where(soft, 1 - loop.step / jnp.maximum(this.soft_steps, 1), 0)
+        sums = measure(loop, soft, left)
+        worth, prices = sums.worth.sum() / sums.mass.sum(), loop.prices
+        if job.rate_price is not None:
+            prices = job.rate_price * code_lengths(sums.sent) + 0 * prices
+            worth -= jnp.nansum(prices * sums.sent) / sums.sent.sum()
+            prices = jnp.where(soft, 0.9 * loop.prices + 0.1 * prices, prices)
+        result = Result(
+            loop.climb.trial, loop.prices, worth, jnp.where(sums.sent > 0, sums.missed, -1), loop.climb.rate
+        )
+        gained = worth - loop.best.worth > this.tolerance * abs(worth)
+        loop = loop._replace(
+            step=loop.step + 1,
+            stalled=jnp.where(gained, 0, loop.stalled + 1),
+            prices=prices,
+            best=where(~soft & (worth > loop.best.worth), result, loop.best),
+        )
+        return move(loop, sums, soft, left) if slopes else loop
+
+    def busy(loop: _Loop) -> Array:
+        return (loop.step <= this.soft_steps + this.hard_steps) & (loop.stalled < _PATIENCE)
+
+    zero, nothing = jnp.zeros((), int), start._replace(worth=jnp.array(-jnp.inf, float))
+    climb = ascent.Climb.at(start.decisions)._replace(rate=start.rate)
+    last = lax.while_loop(
+        busy, step, _Loop(zero, zero, climb, start.prices, optimizer.init(climb.point.T), nothing)
+    )
+    return last.best, last.step - 1, (last.stalled > 0) | (this.hard_steps == 0)
+
+
+def radius_of(job: Job, decisions: Array) -> Array:
+    """Each decision's distance to its nearest neighbour, in units."""
+    scaled = decisions / job.unit
+    used = jnp.arange(decisions.shape[1]) < job.size
+
+    def nearest(z: Array) -> Array:
+        squares = ((scaled - z[:, None]) ** 2).sum(0)
+        return jnp.sqrt(jnp.where((squares > 1e-10) & used, squares, len(decisions)).min())
+
+    return lax.map(nearest, scaled.T, batch_size=min(256, len(used)))
