@@ -30,7 +30,7 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
         for first in range(0, source.count, model.block):
             part = source.part(slice(first, min(first + model.block, source.count)))
             blocks = jax.tree.map(lambda leaf: leaf[None], part)
-            search = plan_search(model, problem.members, blocks, np.int32(0), 100)
+            search = plan_search(model, problem.members, blocks, np.int32(0), 100, 32 if model.trace.black_box else 1024)
             if search.anchors is None:
                 found.append(solve_blocks(model, search, blocks, 1, 1).decisions[0])
             else:
@@ -66,7 +66,7 @@ def kmeans(
     source = States(problem, states, weights, key=key)
     source.check()
     layout = source.layout
-    sample, shares = jax.device_get(source.sample(min(source.count, 2**20)))
+    sample, shares = jax.device_get(source.draw(min(source.count, 2**20))[:2])
     flat = layout.ravel(sample, np)
     centroids = design(squared_error(flat.shape[1]), flat, size, weights=shares, key=key).decisions
     decisions = best_decisions(problem, layout.unravel(np.asarray(centroids)))

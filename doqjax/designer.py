@@ -11,7 +11,7 @@ from jax import Array, lax
 from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.black_box import reporting
 from doqjax.engine.goal import OBJECTIVES, check_link
-from doqjax.engine.model import model_of
+from doqjax.engine.model import feasible, model_of
 from doqjax.engine.refusal import refuse
 from doqjax.engine.states import States, gather, readable
 from doqjax.methods import Alternating, Annealing, Selection
@@ -150,8 +150,8 @@ class Solver:
 
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
         fixed = held((model, members, link, self._cost))
-        self.job = prepare(
-            fixed[0], source.held(), fixed[1], size, objective, seed,
+        self.job, self._draw = prepare(
+            fixed[0], source, fixed[1], size, objective, seed,
             states=self.method.working_set, link=fixed[2], cost=fixed[3],
             priced=limited or (link is not None and objective == "squared"),
         )  # fmt: skip
@@ -161,7 +161,8 @@ class Solver:
         if length(decisions) > self.size:
             raise ValueError(f"init holds {length(decisions)} decisions, more than the size {self.size}")
         decisions = jax.tree.map(readable, held(decisions))
-        return self._model.trace.decision.ravel(decisions, array_library(decisions)).T
+        flat = self._model.trace.decision.ravel(decisions, array_library(decisions))
+        return readable(feasible(held(self._model), flat)).T
 
     def init(self) -> State:
         """The state before the first round."""
@@ -201,8 +202,7 @@ class Solver:
             if seen.count != source.count:
                 raise ValueError(f"got {seen.count} observations for {source.count} states")
             seen.check()
-            rows = source.held().rows(job.weights.size, job.seed)[0]
-            blocks = in_blocks(source, held(gather(seen.data, rows)), job.weights.shape)
+            blocks = in_blocks(source, held(gather(seen.data, self._draw.rows)), job.weights.shape)
         state, encoder = design_jointly(self.method, job, self._start, blocks, observations is not None)
         return replace(
             self._finish(state, encoder, seen.data), inputs=seen.layout, observes=observations is not None
@@ -238,10 +238,10 @@ class Solver:
             )
         flat = state.decisions[:, : self.size]
         if self.problem.members is not None:
-            return layout.unravel(jax.vmap(model.project)(flat.T))
+            return layout.unravel(feasible(model, flat.T))
         if not model.trace.differentiable or (is_concrete(job.jumps) and job.jumps):
             return refuse(self._decisions(state), inputs, "a design whose utility jumps or has no gradient")
-        sample = in_blocks(self._source, self._source.sample(job.weights.size, job.seed), job.weights.shape)
+        sample = in_blocks(self._source, self._draw[:2], job.weights.shape)
         moving = sensitivity.Inputs(model, *sample)
         return layout.unravel(sensitivity.attach(job, flat, -state.worth, moving).T)
 

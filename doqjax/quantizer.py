@@ -17,7 +17,7 @@ from doqjax.engine.model import Layout, Model, Trace, model_of
 from doqjax.engine.states import States, as_states, fit_shape, library, map_states, readable
 from doqjax.problem import Problem
 from doqjax.spaces import fit_decisions, stacked
-from doqjax.trees import Tree, describe, is_concrete, length, pytree, static, take
+from doqjax.trees import Tree, describe, is_concrete, length, pytree, shapes, static, take
 
 
 @pytree
@@ -187,10 +187,11 @@ class Quantizer:
         ranks = [leaf.ndim for leaf in jax.tree.leaves(states)]
         alone = ranks == [1] and jax.tree.leaves(self.decisions)[0].ndim > 1
         for axes in [0, 1] if alone else [*range(1, min(ranks) + 1), 0]:
-            with contextlib.suppress(ValueError), jax.numpy_rank_promotion("raise"):
-                self.model(Layout.of(states, axes))
-                return axes
-        return min(1, *ranks)
+            with contextlib.suppress(TypeError, ValueError, IndexError), jax.numpy_rank_promotion("raise"):
+                x, g = shapes(self.decisions, 1), shapes(states, axes)
+                if self.problem and jax.eval_shape(self.problem.utility, x, g).size == 1:
+                    return axes
+        return 0 if alone and self.problem and self.problem.definition.black_box else min(1, *ranks)
 
     def __repr__(self) -> str:
         encoder = type(self.encoder).__name__

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,10 +17,10 @@ from doqjax.encoders import BestUtility, Priced
 from doqjax.engine.black_box import reporting
 from doqjax.engine.blocks import per_state, spread, states_last
 from doqjax.engine.goal import check_link, is_null
-from doqjax.engine.model import Model, model_of
+from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.program import Program
 from doqjax.engine.refusal import refuse
-from doqjax.engine.states import States, gather, library, map_states, readable
+from doqjax.engine.states import States, gather, in_working_precision, library, map_states, readable
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
@@ -75,6 +76,8 @@ def evaluate(
     if observations is not None and seen.count != source.count:
         raise ValueError(f"got {seen.count} observations for {source.count} states")
     model = model_of(problem, source.layout) if problem else quantizer.model(source.layout)
+    if problem or quantizer.info is None:
+        _check_feasible(model, quantizer)
     programs = {name: model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}
     priced = quantizer.encoder if isinstance(quantizer.encoder, Priced) else None
     if priced and priced.goal.cost:
@@ -99,6 +102,16 @@ def evaluate(
             reason = f"this report's {name}, which changes as states cross between cells"
             fields[name] = refuse(fields[name], encoder_reads, reason)
     return Report(**fields, samples=source.count, loss_samples=judge.loss_samples)
+
+
+def _check_feasible(model: Model, quantizer: Quantizer) -> None:
+    if is_concrete(model, quantizer.decisions):
+        flat = model.trace.decision.ravel(jax.device_get(quantizer.codebook.decisions), np)
+        if is_concrete(nearest := feasible(model, flat)):
+            outside = abs(np.asarray(nearest) - flat).max(1) > 2e-3 * abs(flat).max()
+            if outside.any():
+                message = f"decision {outside.argmax()} lies outside the problem's space, so the losses flatter it"
+                warnings.warn(message, stacklevel=3)
 
 
 class _Scoring(NamedTuple):
@@ -163,6 +176,7 @@ class _Judge:
     ) -> None:
         self.quantizer, self.model, self.source, self.seen = quantizer, model, source, seen
         self.averages: dict[Any, Average] = collections.defaultdict(Average)
+        self.metrics: dict[str, Average] = collections.defaultdict(Average)
         self.null_states, self.loss_samples, self.regrets = 0, 0, []  # type: ignore[var-annotated]
         members = problem.members
         self.shape = working_shape(model, source, 2**10 if model.trace.black_box else 2**14)
@@ -171,7 +185,7 @@ class _Judge:
             self.sample = self._sample()
             self.blocks = in_blocks(source, self.sample[0], self.shape)
             self.search = plan_search(
-                *held((model, members, self.blocks)), np.int32(0), 12 if model.trace.black_box else 60
+                *held((model, members, self.blocks)), np.int32(0), *((12, 32) if model.trace.black_box else (60, 1024))
             )
         cheap = self.search.kind == "closed" or self.search.valued
         cheap |= members is not None and length(members) * source.count <= max(
@@ -182,13 +196,8 @@ class _Judge:
         )
 
     def _sample(self) -> tuple[Tree, Tree, Any]:
-        count = self.shape[0] * self.shape[1]
-        states, weights = self.source.sample(count)
-        return (
-            states,
-            states if self.seen is None else gather(self.seen.data, self.source.rows(count)[0]),
-            weights,
-        )
+        states, weights, rows = self.source.draw(self.shape[0] * self.shape[1])
+        return states, states if self.seen is None else in_working_precision(gather(self.seen.data, rows)), weights
 
     def _score(self, states: Tree, inputs: Tree, first: int) -> tuple[Any, dict[Any, Any]]:
         cells = self.quantizer.cells(inputs, first)
@@ -244,11 +253,11 @@ class _Judge:
                 sent += _count(cells, weights, size)
                 self.averages["utility"].add(self._utility(results["score"]), weights)
                 for name, values in results["metrics"].items():
-                    self.averages["metric", name].add(values, weights)
+                    self.metrics[name].add(values, weights)
                 costs = getattr(self.quantizer.encoder, "costs", None)
                 if costs is not None:
                     costs = costs if self.scoring.link is None else self.scoring.link @ costs
-                    self.averages["metric", _CONSTRAINT].add(readable(take(costs, cells)), weights)
+                    self.metrics[_CONSTRAINT].add(readable(take(costs, cells)), weights)
                 if self.scoring.search:
                     self._add_losses(results["score"], results["best"], weights)
                 bar.update(rows.stop - rows.start)
@@ -270,7 +279,7 @@ class _Judge:
     def _fields(self, shares: Any) -> dict[str, Any]:
         means = {name: average.result() for name, average in self.averages.items()}
         xp = array_library(means, shares, self.regrets)
-        metrics = {name[1]: value for name, value in means.items() if name[0] == "metric"}
+        metrics = {name: average.result() for name, average in self.metrics.items()}
         constraint, constraint_error = metrics.pop(_CONSTRAINT, (None, None))
         optimal = means["utility"][0] + means["regret"][0]
         regrets, weights = (xp.concatenate(parts) for parts in zip(*self.regrets, strict=True))

@@ -216,3 +216,9 @@ def _groups(space: Any, x: Tree, first: int = 0) -> list[int]:
         return groups
     size = sum(Layout.of(x).sizes)
     return list(range(first, first + size)) if isinstance(space, Box | Reals) else [first] * size
+
+
+@jax.jit
+def feasible(model: Model, decisions: Array) -> Array:
+    """Project flat decisions, in rows."""
+    return jax.vmap(model.project)(decisions)

@@ -44,7 +44,8 @@ class Code:
 
     def __init__(self, jaxpr: Jaxpr, output: Tree) -> None:
         self.jaxpr, self.output = jaxpr, output
-        self._key = (str(jaxpr), jax.tree.structure(output), *map(_bytes, _embedded(jaxpr)))
+        callbacks = [e.params["callback"] for e in _equations(jaxpr) if "callback" in e.params]
+        self._key = (str(jaxpr), jax.tree.structure(output), *map(_bytes, _embedded(jaxpr)), *callbacks)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Code) and self._key == other._key

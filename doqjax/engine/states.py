@@ -1,10 +1,8 @@
 """States from an array, a memory map, many devices or a sampler, reached by a sample or by a full pass."""
 
-import copy
 import functools
-import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from doqjax.engine.blocks import padded, states_first, states_last
 from doqjax.engine.model import Layout
+from doqjax.engine.sampling import shuffle, with_outliers
 from doqjax.problem import Problem
 from doqjax.trees import (
     Tree,
@@ -113,8 +112,14 @@ def check_weights(weights: Any, count: int) -> Any:
     return (weights / high).astype(working_dtype())
 
 
+class Draw(NamedTuple):
+    states: Tree
+    weights: Any
+    rows: Any  # Where they stand among all the states; None for a sampler.
+
+
 class States:
-    """A user's states, checked. `extra` holds further arrays with one row for each state."""
+    """A user's states, checked."""
 
     def __init__(
         self,
@@ -138,14 +143,6 @@ class States:
         self.count = (samples or 2**62) if self.sampler else length(self.data)
         self.weights = None if weights is None else check_weights(weights, self.count)
         self.chunk = max(1, CHUNK // max(2, sum(self.layout.sizes)))
-
-    def held(self) -> "States":
-        """The same states, which no derivative passes through."""
-        fixed = copy.copy(self)
-        fixed.data, fixed.weights = held((self.data, self.weights))
-        if sampler := self.sampler:
-            fixed.sampler = lambda key, count: held(sampler(key, count))
-        return fixed
 
     def _shaped(self, states: Tree) -> Tree:
         states = as_states(states, self.name)
@@ -191,45 +188,36 @@ class States:
             for _ in self.chunks():
                 pass
 
-    def rows(self, count: int, seed: Any = 0) -> tuple[Any, Any]:
-        """The indices of `count` states, and weights that make them stand for all.
+    def draw(self, count: int, seed: Any = 0, width: int | None = None) -> "Draw":
+        """`count` states, with weights that make them stand for all.
 
-        Any stretch of the indices is spread evenly over the states, however those are sorted. States are
-        repeated with weight 0 if there are fewer than `count`.
+        Any stretch of them is spread evenly over the states, however those are sorted. States are repeated
+        with weight 0 if there are fewer than `count`. With a `width`, each block that wide has the outliers.
         """
+        if self.sampler:
+            return Draw(self._checked(self._draw(0, count)), np.ones(count, working_dtype()), None)
         xp, total = array_library(seed, self.weights), self.count
         if count < total and self.weights is not None and not is_split(self.weights):
             # Drawing in proportion to the weights cannot miss a few states that carry most of them.
-            edges = xp.cumsum(xp.asarray(self.weights), dtype=float)
-            marks = (_shuffle(count, count) + (seed % 997 + 0.5) / 997) / count * edges[-1]
-            return xp.minimum(xp.searchsorted(edges, marks), total - 1), np.ones(count, working_dtype())
-        rows = _shuffle(total, count)
-        rows = (rows + int(seed)) % total if is_concrete(seed) else (rows + seed % total) % total
-        weights = (np.arange(count) < total).astype(working_dtype())
-        return rows, weights if self.weights is None else weights * gather(self.weights, rows)
-
-    def sample(self, count: int, seed: Any = 0) -> tuple[Tree, Any]:
-        """`count` states and their weights; see `rows`."""
-        if self.sampler:
-            return self._checked(self._draw(0, count)), np.ones(count, working_dtype())
-        rows, weights = self.rows(count, seed)
-        return in_working_precision(gather(self.data, rows)), weights
+            edges = xp.cumsum(xp.asarray(held(self.weights)), dtype=float)
+            marks = (shuffle(count, count) + (seed % 997 + 0.5) / 997) / count * edges[-1]
+            rows = xp.minimum(xp.searchsorted(edges, marks), total - 1)
+            weights = gather(self.weights, rows)
+            weights = weights / held(weights)  # All 1, and still a function of the user's weights.
+        else:
+            rows = (shuffle(total, count) + (int(seed) if is_concrete(seed) else seed) % total) % total
+            weights = (np.arange(count) < total).astype(working_dtype())
+            leaves = [readable(leaf) for leaf in jax.tree.leaves(self.data)]
+            if width and xp is np and all(isinstance(leaf, np.ndarray) for leaf in leaves):
+                rows, weights = with_outliers(leaves, rows, weights, width, self.chunk)
+            weights = weights if self.weights is None else weights * gather(self.weights, rows)
+        return Draw(in_working_precision(gather(self.data, rows)), weights, rows)
 
     @property
     def mesh(self) -> Mesh | None:
         """The devices that the states are split over, along one axis."""
         split = [leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf)]
         return Mesh(sorted(split[0].devices(), key=lambda device: device.id), ("states",)) if split else None
-
-
-def _shuffle(total: int, count: int) -> np.ndarray:
-    """The first `count` of a permutation that steps round range(total) by the golden ratio."""
-    if total <= 2**16:
-        return np.resize(np.random.default_rng(0).permutation(total), count)
-    step = int(total * 0.6180339887498949)
-    while math.gcd(step, total) != 1:
-        step += 1
-    return np.arange(count) * step % total
 
 
 def gather(tree: Tree, rows: Any) -> Tree:

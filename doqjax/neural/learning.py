@@ -60,7 +60,7 @@ def learn(
     source = quantizer.inputs_from(states, key=key, samples=2**17)
     source.check()
     count = min(source.count, 2**20, max(2**15, TABLE // size))
-    sample = source.sample(count)[0]
+    sample, _, drawn = source.draw(count)
 
     from_features = not given and isinstance(quantizer.encoder, BestUtility)
     if from_features:
@@ -75,7 +75,7 @@ def learn(
     else:
         regrets = _from_utilities(utilities, size, source)
     if given:
-        regrets = gather(regrets, source.rows(count)[0])
+        regrets = gather(regrets, drawn)
 
     rows = flatten(features if from_features else sample)
     scaling = Scaling.fit(rows)

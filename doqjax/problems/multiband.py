@@ -43,7 +43,8 @@ def multiband_ee(bands: int, *, noise: Any, max_power: Any, c: Any = 1.0) -> Pro
     def log_utility(p: Array, features: tuple[Array, Array]) -> Array:
         needed, dead = features
         p = jnp.maximum(p, 1 / _HUGE)
-        exponents = needed * (-1 / p)
+        # The floor keeps the product from fusing with the subtraction below, which would not cancel exactly.
+        exponents = jnp.maximum(needed * (-1 / p), -1e37)
         top = lax.stop_gradient(exponents.max())
         return top + jnp.log(jnp.exp(exponents - top).sum() * (1 / p.sum())) + dead
 

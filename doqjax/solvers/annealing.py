@@ -99,7 +99,9 @@ def _round(optimizer: optax.GradientTransformation, job: Job, state: State) -> S
 def _challenger(job: Job, this: Round, best: Result, agenda: Agenda, seed: Array) -> Result:
     """The decisions that a round starts from."""
     decisions, prices = where(this.source == START, (agenda.start, agenda.start_prices), best[:2])
-    dropped = to_drop(job, best.missed, this.drop, this.luck, seed) | (best.missed < 0)
+    dropped = to_drop(job, best.missed, this.drop, this.luck, seed)
+    if job.goal.link is None:  # On a noisy link an index that is never sent still arrives.
+        dropped |= best.missed < 0
     vacant = jnp.where(this.source == BEST, dropped, (this.source == SCRATCH) | jnp.isnan(prices))
     vacant &= this.placing_blocks > 0
     # A decision that leaves still counts as a rival, or it would only fall back into the hole that it left.

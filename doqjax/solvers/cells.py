@@ -125,7 +125,7 @@ def best_for_cells(job: Job, decisions: Array, cells: Array, seed: Any) -> Array
             fenced(partial(table, job.worth), candidates, rows) * weights, cells[index], job.capacity
         )
 
-    count = job.blocks if finite else min(job.blocks, max(2, job.capacity // 16))
+    count = job.blocks if finite else min(job.blocks, max(32, job.capacity // 4))
     sums = lax.fori_loop(0, count, add, jnp.zeros((job.capacity, len(candidates))))
     if job.goal.link is not None:
         sums = jnp.matmul(job.goal.link.T, sums, precision="highest")

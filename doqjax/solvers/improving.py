@@ -13,9 +13,6 @@ from doqjax.solvers.job import Job
 from doqjax.solvers.schedule import Round
 from doqjax.trees import where
 
-_PATIENCE = 4
-"""Hard steps without a gain before they stop."""
-
 
 def decision_adam(
     learning_rate: float = 0.05, b1: float = 0.8, b2: float = 0.95
@@ -94,7 +91,10 @@ def improve(
         ahead = job.project(climb.point + rate * climb.gradient * job.unit) - climb.point
         allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
         updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
-        softly = jnp.transpose(updates) * job.unit * radius * this.pace * left  # type: ignore[arg-type]
+        # A cell that is far from all others is much smaller than its radius, and cold steps must not leave it.
+        extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.02 * radius, radius)
+        reach = jnp.where((this.heat > 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
+        softly = jnp.transpose(updates) * job.unit * reach  # type: ignore[arg-type]
         firmly = ahead + momentum
         if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.
             firmly *= jnp.minimum(1, 0.5 * radius / jnp.linalg.norm(firmly / job.unit, axis=0))
@@ -116,7 +116,9 @@ def improve(
         result = Result(
             loop.climb.trial, loop.prices, worth, jnp.where(sums.sent > 0, sums.missed, -1), loop.climb.rate
         )
-        gained = worth - loop.best.worth > this.tolerance * abs(worth)
+        # A challenger that gains little compared with how far it lags will not catch up.
+        lag = jnp.where(this.chase > 0, this.chase * (start.worth - worth), 0)
+        gained = worth - loop.best.worth > jnp.maximum(this.tolerance * abs(worth), lag)
         loop = loop._replace(
             step=loop.step + 1,
             stalled=jnp.where(gained, 0, loop.stalled + 1),
@@ -126,7 +128,7 @@ def improve(
         return move(loop, sums, soft, left) if slopes else loop
 
     def busy(loop: _Loop) -> Array:
-        return (loop.step <= this.soft_steps + this.hard_steps) & (loop.stalled < _PATIENCE)
+        return (loop.step <= this.soft_steps + this.hard_steps) & (loop.stalled < jnp.where(this.chase > 0, 2, 4))
 
     zero, nothing = jnp.zeros((), int), start._replace(worth=jnp.array(-jnp.inf, float))
     climb = ascent.Climb.at(start.decisions)._replace(rate=start.rate)

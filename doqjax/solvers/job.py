@@ -14,10 +14,10 @@ from doqjax.engine.blocks import capacity_for, padded, per_state, pick, tiling
 from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
-from doqjax.engine.states import States, readable
+from doqjax.engine.states import Draw, States, readable
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
-from doqjax.trees import Tree, is_concrete, length, pytree, replace, static
+from doqjax.trees import Tree, held, is_concrete, length, pytree, replace, static
 
 MAX_BYTES = 2**28
 """The most that the working set's states may take."""
@@ -90,20 +90,22 @@ def prepare(
     link: Array | None = None,
     cost: Program | None = None,
     priced: bool = False,
-) -> Job:
+) -> tuple[Job, Draw]:
     """Draw the working set, of `states` states or a number that suits the problem, and solve its states.
 
     A `priced` encoder must know U(g) itself, so where that is dear the best of the anchors stands in for it.
     """
     capacity = size if link is not None else capacity_for(size)
     dear = not model.trace.optimum and (objective != "mean" or members is not None)
+    all_wanted = states is not None and states >= source.count
     if states is None:
         states = 4096 if model.trace.black_box else min(2**20, max(32, capacity) * (2048 if dear else 8192))
         states = states if members is None else min(2**18, max(2**15, 2**27 // length(members)))
     shape = working_shape(model, source, states)
-    blocks, weights = in_blocks(source, source.sample(shape[0] * shape[1], seed), shape)
+    draw = source.draw(shape[0] * shape[1], seed, None if all_wanted else shape[1])
+    blocks, weights = in_blocks(source, held(draw[:2]), shape)
 
-    search = plan_search(model, members, blocks, seed, 24 if shape[0] > 2 or model.trace.black_box else 100)
+    search = plan_search(model, members, blocks, seed, *((24, 32) if model.trace.black_box else (24, 256) if shape[0] > 2 else (100, 1024)))
     # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
     thorough = shape[0] if objective != "mean" and not search.valued else max(2, size // 32)
     if priced and objective != "mean":
@@ -116,7 +118,7 @@ def prepare(
     goal, row, weights, unit, jumps, census = _calibrate(model, goal, blocks, weights, optima, extras)
     _check(*map(readable, census))
     rows = row._replace(features=optima.features)
-    return Job(
+    job = Job(
         model,
         goal,
         rows,
@@ -132,6 +134,7 @@ def prepare(
         None,
         capacity,
     )
+    return job, draw
 
 
 @jax.jit
@@ -145,7 +148,7 @@ def _calibrate(
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
     distance = by_group(model, abs(other - own).mean(1))
     magnitude = by_group(model, abs(own).mean(1))
-    unit = jnp.where(distance > 1e-6 * magnitude, distance, jnp.where(magnitude > 0, magnitude, 1))
+    unit = jnp.where(distance > 4 * jnp.finfo(own.dtype).eps * magnitude, distance, jnp.where(magnitude > 0, magnitude, 1))
     if model.trace.smooth and len(set(model.trace.groups)) > 1:
         # A coordinate's inverse curvature is about its distance over its slope.
         score, slope = per_state(jax.value_and_grad(model.flat_score), other, features)

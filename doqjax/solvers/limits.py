@@ -13,18 +13,22 @@ from doqjax.solvers.driver import State, run
 from doqjax.solvers.job import Job
 from doqjax.trees import is_concrete, replace, where
 
-_WIDE, _FINE = 10, 12
-"""Halvings of the price's range: first with a search for the decisions, then with polishing alone."""
+_WIDE, _FINE = 9, 20
+"""Prices tried: first with a search for the decisions, then with polishing alone."""
+
+
+class _Found(NamedTuple):
+    state: State
+    octave: Array  # The price's logarithm.
+    worth: Array
+    usage: Array
 
 
 class _Search(NamedTuple):
-    low: Array  # The price's range, in octaves.
-    high: Array
-    last: State
-    best: State  # The best within the limit or, failing that, the nearest to it.
-    octave: Array
-    worth: Array
-    usage: Array
+    octave: Array  # The next to try.
+    stride: Array  # The last move, whose sign says whether the limit was broken.
+    last: State  # What the next try starts from.
+    best: _Found  # The best within the limit or, failing that, the nearest to it.
     step: Array
     done: Array
 
@@ -38,45 +42,45 @@ def at_price(job: Job, price: Any) -> Job:
 
 def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> tuple[Job, State]:
     """Design within `limit`, on the mean of the goal's cost if it has one and otherwise on the entropy."""
-    free = at_price(job, 0)
-    plans = [method.init(free, start, stage) for stage in ("whole", "brief", "polish")]
+    plans = [method.init(job, start, stage) for stage in ("whole", "brief", "polish")]
     scale = _cost_scale(job) if job.goal.cost else 1.0
 
     def step(search: _Search) -> _Search:
-        # Steps 0 and _WIDE + 1 search in full: without a price, and at the price found so far.
-        stage = jnp.where(
-            (search.step == 0) | (search.step == _WIDE + 1), 0, jnp.where(search.step <= _WIDE, 1, 2)
-        )
-        low, high = where(
-            search.step == _WIDE + 1, (search.high - 1, search.high + 1), (search.low, search.high)
-        )
-        octave = jnp.where(search.step == 0, -jnp.inf, (low + high) / 2)
+        # Step 0 has no price. It searches in full, and so does the first step near the right price.
+        free, wide = search.step == 0, search.step <= _WIDE
+        stage = jnp.where(free | (search.step == _WIDE + 1), 0, jnp.where(wide, 1, 2))
+        octave = jnp.where(free, -jnp.inf, search.octave)
         priced = at_price(job, 2**octave / scale)
-        state = jax.tree.map(lambda *options: jnp.stack(options)[stage], *plans)
-        given = (state.extra.start, state.extra.start_prices)
-        start, prices = where(search.step == 0, given, (search.last.decisions, search.last.prices))
-        state = state._replace(extra=state.extra._replace(start=start, start_prices=prices))
+        state = _resumed(plans, stage, search.last, free)
         state = run(lambda state: method.update(priced, state), state, priced)
-        worth, usage = _measure(priced, state)
-        fits = usage <= limit
-        wins = jnp.where(search.usage <= limit, fits & (worth > search.worth), usage < search.usage)
-        best = where(
-            wins, (state, octave, worth, usage), (search.best, search.octave, search.worth, search.usage)
-        )
-        low, high = where(search.step == 0, (low, high), where(fits, (low, octave), (octave, high)))
+        found = _Found(state, octave, *_measure(priced, state))
+        fits, best = found.usage <= limit, search.best
+        wins = jnp.where(best.usage <= limit, fits & (found.worth > best.worth), found.usage < best.usage)
+        # Bisect at first. Polishing then shifts the right price, so the stride shrinks only when it turns.
+        turned = fits == (search.stride > 0)
+        stride = abs(search.stride) * jnp.where(wide | turned, 0.5, 1.3)
+        stride = jnp.where(search.step == _WIDE + 1, 0.125, stride) * jnp.where(fits, -1, 1)
         # A high price kills decisions, which a lower one would not bring back.
-        last = where((search.step <= _WIDE) & fits, search.last, state)
-        done = (fits & (search.step == 0)) | (search.step == _WIDE + _FINE)
-        return _Search(low, high, last, *best, search.step + 1, done)
+        last = where(wide & fits, search.last, state)
+        done = (fits & free) | (search.step == _WIDE + _FINE)
+        moved = where(free, (search.octave, search.stride), (octave + stride, stride))
+        return _Search(*moved, last, where(wins, found, best), search.step + 1, done)
 
-    low, high, infinite = jnp.array([-22, 10, jnp.inf], float)
-    first = _Search(
-        low, high, plans[0], plans[0], low, -infinite, infinite, jnp.zeros((), int), jnp.array(False)
-    )
-    found = run(step, first, job, limit, label="pricing")
-    if is_concrete(found.usage) and found.usage > limit + 1e-6 * abs(limit) + 1e-6 * scale:
-        raise ValueError(f"no decisions meet the limit {limit:g}: the lowest mean reached is {found.usage:g}")
-    return at_price(job, 2**found.octave / scale), found.best
+    middle, stride, infinite = jnp.array([-6, 16, jnp.inf], float)
+    nothing = _Found(plans[0], middle, -infinite, infinite)
+    first = _Search(middle, stride, plans[0], nothing, jnp.zeros((), int), jnp.array(False))
+    best = run(step, first, job, limit, label="pricing").best
+    if is_concrete(best.usage) and best.usage > limit + 1e-6 * (abs(limit) + scale):
+        raise ValueError(f"no decisions meet the limit {limit:g}: the lowest mean reached is {best.usage:g}")
+    return at_price(job, 2**best.octave / scale), best.state
+
+
+@jax.jit
+def _resumed(plans: list[State], stage: Array, last: State, afresh: Array) -> State:
+    """The first state of one of the plans, set to start from `last`."""
+    state = jax.tree.map(lambda *options: jnp.stack(options)[stage], *plans)
+    agenda = state.extra._replace(start=last.decisions, start_prices=last.prices, rate=last.extra.rate)
+    return where(afresh, state, state._replace(extra=agenda))
 
 
 @jax.jit

@@ -106,7 +106,7 @@ def solve_blocks(model: Model, search: Search, blocks: Tree, thorough: Any, coun
     return lax.fori_loop(0, count, fill, empty)
 
 
-def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, steps: int) -> Search:
+def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, steps: int, starts: int) -> Search:
     """Decide how to find optima. A numerical search starts from the optima of the first block's states."""
     layout = model.trace.decision
     if members is not None:
@@ -115,7 +115,7 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
     returns = model.trace.optimum_returns
     if returns == "decision":
         return closed
-    anchors, unit = random_decisions(model, seed, 32 if model.trace.black_box else 128)
+    anchors, unit = random_decisions(model, seed, starts)
     search = Search(anchors, unit, 2 * steps, seed, "numerical", returns == "value")
     pilot = solve_blocks(model, search, blocks, 1, 1)
     xp = array_library(pilot)
@@ -130,7 +130,7 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
             return closed
         search = replace(search, valued=True)
     # Some random anchors stay, for states that are unlike any in the first block.
-    kept = len(anchors) // 8
+    kept = len(anchors) // 2
     found = xp.asarray(pilot.decisions)[0].T[: len(anchors) - kept]
     found = xp.concatenate([found, xp.asarray(anchors)])[: len(anchors)]
     return replace(search, anchors=found, steps=steps)
@@ -146,7 +146,8 @@ def search_hard(model: Model, search: Search, blocks: Tree, known: Array) -> tup
     if search.kind == "numerical":
         # Each start is the best of a different few anchors, so that they reach different local optima.
         starts += [xp.asarray(known)[rows % len(known)]]
-        starts += [starts[0][-1 - rows % 4 - first] for first in (0, 4, 16) if not model.trace.black_box]
+        groups = [rows % 32, -1 - rows % (len(rows) // 4), len(rows) // 2 + rows % (len(rows) // 4)]
+        starts += [starts[0][group] for group in groups if not model.trace.black_box]
 
     def run(anchors: Array) -> tuple[Any, Any]:
         optima = solve_blocks(model, replace(search, anchors=anchors), blocks, count, count)

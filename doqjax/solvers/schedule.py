@@ -26,6 +26,7 @@ class Round(NamedTuple):
     pace: float = 1.0  # Scales the soft steps.
     hard_steps: int = 0
     tolerance: float = 0.0
+    chase: float = 0.0  # Give up on gains below this share of the lag behind the best.
     replaces: int = 0  # Whether the challenger wins regardless, as it must when the judges change.
     gain: float = 1e-4  # The share of the loss that counts as a gain.
     patience: int = HISTORY  # After this many rounds without one, go on at round `exit`.
@@ -108,7 +109,7 @@ def _rounds(
         return _rough_rounds(sizes, stage, effort, base, whole)
 
     opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(60 * longer), heat=8)]
-    relocation = base._replace(luck=0.2, placing_blocks=blocks(128 * size), gain=0.25 / size, patience=6)
+    relocation = base._replace(luck=0.2, placing_blocks=blocks(128 * size), gain=0.25 / size, patience=6, hard_steps=20, chase=0.1, tolerance=0.05 / size)
     search = [relocation._replace(drop=1 + index % (1 + size // 64)) for index in range(np.clip(size, 3, 32))]
     if stage == "brief":
         return opening[:1], search[:2], []
@@ -118,9 +119,8 @@ def _rounds(
         patience = np.clip(2**19 / work, 8 * size, 64 * size)
         search = _varied(base._replace(patience=int(patience * effort)), max(4, 2**25 * effort / work))
     elif effort > 1 or sizes.linked:
-        search = [this._replace(patience=HISTORY) for this in search] + _varied(
-            base, 2 * len(search) * longer
-        )
+        count = (64 if sizes.linked and size <= 32 else 2 * len(search)) * longer
+        search = [this._replace(patience=HISTORY) for this in search] + _varied(base._replace(hard_steps=20), count)
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     fresh = 0 if few else int((60 + 8 * min(size, 32)) * longer)
@@ -136,7 +136,7 @@ def _varied(base: Round, count: float) -> list[Round]:
     for kind in random.choice(4, int(min(count, HISTORY)), p=[0.45, 0.15, 0.25, 0.15]):
         heat, pace = np.exp(random.uniform(0, np.log([40, 6])))
         kinds = [
-            base._replace(drop=1 + (random.random() < 0.3)),
+            base._replace(drop=1 + (random.random() < 0.3), soft_steps=int(random.choice([0, 10])), heat=heat / 4),
             base._replace(soft_steps=100, heat=heat / 3, pace=2 * pace),
             base._replace(soft_steps=3, heat=heat / 4, pace=pace),
             base._replace(source=SCRATCH, soft_steps=20, heat=heat),

@@ -49,7 +49,7 @@ class Selection:
         if count <= 2**19 * self.effort and count * job.size * blocks * job.width <= 2**32 * self.effort:
             listed = np.array(list(itertools.combinations(range(members), job.size)), np.int32)
             subsets = np.pad(listed, [(0, 0), (0, job.capacity - job.size)], "edge")
-        kicks = min(400 * self.effort, 2**27 * self.effort // (members * blocks * job.width))
+        kicks = min(400, 2**27 / (members * blocks * job.width)) * self.effort**0.5
         return _select(job, state, subsets, int(kicks), blocks)
 
 
