@@ -43,7 +43,7 @@ def test_average_power_limit(tmp_path):
     quantizer = doq.design(ONE_BAND, gains(LARGE, 1), 4, constraint=(lambda x, g: x.sum(), 0.1))
     report = doq.evaluate(quantizer, test := -np.log(GRID))
     assert report.mean_utility == pytest.approx(0.1665, rel=0.01)
-    assert report.constraint == pytest.approx(quantizer(test).mean(), rel=1e-4)
+    assert report.constraint == pytest.approx(float(quantizer(test).mean()), rel=1e-4)
     assert report.constraint < 0.1 + 4 * report.constraint_error and "limit 0.1" in repr(report)
     assert_survives_saving(quantizer, test, tmp_path)
 

@@ -18,7 +18,7 @@ def test_jit_and_vmap_agree_with_plain_calls():
     quantizers, losses = jax.jit(jax.vmap(loss, (0, None, 0)))(jnp.array([0.5, 2.0]), states, keys)
     np.testing.assert_allclose(losses, [loss(0.5, states, keys[0])[1], loss(2.0, states, keys[1])[1]], rtol=1e-3)
     second = jax.tree.map(lambda leaf: leaf[1], quantizers)
-    assert doq.evaluate(second, states).relative_loss == pytest.approx(losses[1], rel=1e-4)
+    assert doq.evaluate(second, states).relative_loss == pytest.approx(float(losses[1]), rel=1e-4)
 
 
 def test_a_quantizer_passes_through_transforms(book):

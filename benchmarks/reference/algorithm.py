@@ -45,7 +45,9 @@ def design(utility, project, states, start, weights=None, tolerance=1e-6, max_st
     for _ in range(max_steps):
         cells, before = encode(utility, decisions, states), decisions.copy()
         for k in np.unique(cells):
-            decisions[k] = best_in_cell(utility, project, decisions[k], states[cells == k], weights[cells == k])
+            decisions[k] = best_in_cell(
+                utility, project, decisions[k], states[cells == k], weights[cells == k]
+            )
         if (abs(decisions - before) ** 2).sum() <= tolerance:
             break
     return decisions

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-_LANES = 64
-"""The places in each block that are kept for outliers, where there are any."""
+
+FEW_DIMENSIONS = 4
+"""Above this, the states' tails get no cells of their own, and no special place in a block."""
 
 
 def shuffle(total: int, count: int) -> np.ndarray:
@@ -21,40 +22,58 @@ def shuffle(total: int, count: int) -> np.ndarray:
     return np.arange(count) * step % total
 
 
-def with_outliers(
+def with_rare_states(
     leaves: list[np.ndarray], rows: np.ndarray, weights: np.ndarray, width: int, chunk: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Give every block its due weight of the states that lie far from all others.
+    """Give part of every block to rare states, at their true total weight.
 
-    A few of them can hold most of the loss, and a plain sample would miss them.
+    A block would otherwise hold few or none, though whole cells serve them and they may carry most of the
+    loss. Two kinds are kept: the tails of the sample, and outliers from among all the states.
     """
-    total = len(leaves[0])
-    if len(rows) <= 2 * width or width < 8 * _LANES:
+    total, leaves = len(leaves[0]), [leaf for leaf in leaves if leaf.dtype.kind in "fc"]
+    if total <= 10_000 or len(rows) <= 2 * width or width < 512 or not leaves:
         return rows, weights
-    found = [_outliers(leaf, rows[:width], chunk) for leaf in leaves if leaf.dtype.kind in "fc"]
-    outliers = np.unique(np.concatenate([np.zeros(0, int), *found]))
-    if not len(outliers):
+    outliers = np.unique(np.concatenate([_outliers(leaf, rows[:width], chunk) for leaf in leaves]))
+    outliers = outliers[shuffle(len(outliers), len(outliers))]
+    common = (weights > 0) & ~np.isin(rows, outliers)
+    drawn = common.sum()
+    tails = common & _in_tails(leaves, rows)
+    common &= ~tails
+    bulk = (1 - len(outliers) / total) / drawn
+    kinds = [(outliers, len(outliers) / total, width // 64), (rows[tails], bulk * tails.sum(), width // 10)]
+    kinds = [kind for kind in kinds if len(kind[0])]
+    if not kinds:
         return rows, weights
-    weights = np.where(np.isin(rows, outliers), 0, weights).reshape(-1, width)
-    rows = rows.reshape(-1, width).copy()
-    rows[:, :_LANES] = outliers[shuffle(len(outliers), len(rows) * _LANES)].reshape(-1, _LANES)
-    share = len(outliers) / (total - len(outliers))
-    weights[:, :_LANES] = weights[:, _LANES:].sum(1, keepdims=True) * share / _LANES
-    return rows.ravel(), weights.ravel()
+    kinds.append((rows[common], bulk * common.sum(), width - sum(kind[2] for kind in kinds)))
+    blocks = len(rows) // width
+    chosen = [np.resize(members, (blocks, places)) for members, _, places in kinds]
+    shares = np.concatenate([np.full(places, width * share / places) for _, share, places in kinds])
+    return np.hstack(chosen).ravel(), np.tile(shares, blocks).astype(weights.dtype)
+
+
+def _numbers(part: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(part).reshape(len(part), -1).view(part.real.dtype)
+
+
+def _in_tails(leaves: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """The 0.5% of rows with the most extreme entries."""
+    found = np.zeros(len(rows), bool)
+    dimension = sum(_numbers(leaf[:1]).size for leaf in leaves)
+    for leaf in leaves if dimension <= FEW_DIMENSIONS else ():
+        for column in _numbers(leaf.take(rows, axis=0)).T:
+            low, high = np.quantile(column[: 2**14], [0.0025 / dimension, 1 - 0.0025 / dimension])
+            found |= (column < low) | (column > high)
+    return found
 
 
 def _outliers(leaf: np.ndarray, some: np.ndarray, chunk: int) -> np.ndarray:
     """The rows with an entry more than four times the bulk's range outside that range."""
-
-    def numbers(part: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(part).reshape(len(part), -1).view(part.real.dtype)
-
-    sample = numbers(leaf[some])
+    sample = _numbers(leaf[some])
     low, high = np.quantile(sample.min(1), 0.002), np.quantile(sample.max(1), 0.998)
     low, high = low - 4 * (high - low), high + 4 * (high - low)
     found = [np.zeros(0, int)]
     for first in range(0, len(leaf), chunk):
-        part = numbers(leaf[first : first + chunk])
+        part = _numbers(leaf[first : first + chunk])
         if part.min() < low or part.max() > high:
             found.append(first + np.flatnonzero(((part < low) | (part > high)).any(1)))
     return np.concatenate(found)

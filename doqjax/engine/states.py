@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from doqjax.engine.blocks import padded, states_first, states_last
 from doqjax.engine.model import Layout
-from doqjax.engine.sampling import shuffle, with_outliers
+from doqjax.engine.sampling import shuffle, with_rare_states
 from doqjax.problem import Problem
 from doqjax.trees import (
     Tree,
@@ -192,7 +192,7 @@ class States:
         """`count` states, with weights that make them stand for all.
 
         Any stretch of them is spread evenly over the states, however those are sorted. States are repeated
-        with weight 0 if there are fewer than `count`. With a `width`, each block that wide has the outliers.
+        with weight 0 if there are fewer than `count`. With a `width`, each block that wide has its share of rare ones.
         """
         if self.sampler:
             return Draw(self._checked(self._draw(0, count)), np.ones(count, working_dtype()), None)
@@ -209,7 +209,7 @@ class States:
             weights = (np.arange(count) < total).astype(working_dtype())
             leaves = [readable(leaf) for leaf in jax.tree.leaves(self.data)]
             if width and xp is np and all(isinstance(leaf, np.ndarray) for leaf in leaves):
-                rows, weights = with_outliers(leaves, rows, weights, width, self.chunk)
+                rows, weights = with_rare_states(leaves, rows, weights, width, self.chunk)
             weights = weights if self.weights is None else weights * gather(self.weights, rows)
         return Draw(in_working_precision(gather(self.data, rows)), weights, rows)
 

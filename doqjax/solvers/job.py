@@ -14,6 +14,7 @@ from doqjax.engine.blocks import capacity_for, padded, per_state, pick, tiling
 from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
+from doqjax.engine.sampling import FEW_DIMENSIONS
 from doqjax.engine.states import Draw, States, readable
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
@@ -63,7 +64,8 @@ class Job:
 def working_shape(model: Model, source: States, wanted: int) -> tuple[int, int]:
     """Blocks, and states in each, to hold `wanted` states or all there are."""
     batch = min(tiling().batch, model.block, 512 if model.trace.black_box else wanted)
-    count = min(wanted, source.count, max(batch, MAX_BYTES // (4 * sum(source.layout.sizes))))
+    spare = source.count > 10_000 and sum(source.layout.sizes) <= FEW_DIMENSIONS  # Room to repeat the tails.
+    count = min(wanted, source.count + spare * source.count // 8, max(batch, MAX_BYTES // (4 * sum(source.layout.sizes))))
     blocks = -(-count // batch)
     width = -(-count // blocks)
     devices = source.mesh.size if source.mesh else 1

@@ -97,7 +97,7 @@ def _rounds(
         return int(np.clip(round(states / sizes.width), 1, everything))
 
     few = everything * sizes.width <= 10_000
-    sample = everything if few else blocks(max(4096, 256 * min(size, 128)) * longer * (4 if jumps else 1))
+    sample = everything if few else blocks(max(8192, 384 * min(size, 128)) * longer * (4 if jumps else 1))
     base = Round(sample, blocks(32 * size), batch=blocks(32 * size), hard_steps=8, tolerance=1e-3)
     if few:
         base = base._replace(placing_blocks=everything, hard_steps=30, tolerance=1e-4)
@@ -108,8 +108,8 @@ def _rounds(
     if jumps:
         return _rough_rounds(sizes, stage, effort, base, whole)
 
-    opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(60 * longer), heat=8)]
-    relocation = base._replace(luck=0.2, placing_blocks=blocks(128 * size), gain=0.25 / size, patience=6, hard_steps=20, chase=0.1, tolerance=0.05 / size)
+    opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(40 * longer), heat=8)]
+    relocation = base._replace(luck=.2, placing_blocks=blocks(256 * size), gain=.25 / size, patience=6, hard_steps=20, chase=.1, tolerance=0.05 / size)
     search = [relocation._replace(drop=1 + index % (1 + size // 64)) for index in range(np.clip(size, 3, 32))]
     if stage == "brief":
         return opening[:1], search[:2], []
@@ -124,7 +124,7 @@ def _rounds(
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     fresh = 0 if few else int((60 + 8 * min(size, 32)) * longer)
-    finish = [whole._replace(soft_steps=fresh, pace=2, replaces=not few)]
+    finish = [whole._replace(soft_steps=fresh, pace=4, replaces=not few)]
     if sizes.warm:
         finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
     return opening, search, finish
