@@ -35,9 +35,7 @@ def main():
         key,
     )
     theirs, _, plain = cold_and_warm(lambda: script.design(*arguments), 1)
-    losses = [
-        100 * case.loss(q, case.states(10**6, 1)) for q in (quantizer, doq.Quantizer(case.problem, theirs))
-    ]
+    losses = [100 * case.loss(q, case.states(10**6, 1)) for q in (quantizer, doq.Quantizer(case.problem, theirs))]
     row(
         f"`design`, {count:,} states, 8 bands, 64 decisions",
         cold,

@@ -20,9 +20,7 @@ _LTE = [
 def lte(rank):
     """Columns of the Householder reflections of the generating vectors."""
     reflections = [(np.eye(4) - np.outer(u, np.conj(u)) / 2, columns) for u, columns in _LTE]
-    return np.array(
-        [w[:, 0] if rank == 1 else w[:, [int(c) - 1 for c in columns]] for w, columns in reflections]
-    )
+    return np.array([w[:, 0] if rank == 1 else w[:, [int(c) - 1 for c in columns]] for w, columns in reflections])
 
 
 def dft(antennas, size):
@@ -63,22 +61,11 @@ def richer(name, problem, states, size, rival, codebook):
 
 
 def main():
-    header(
-        "Channels, 2 × 4",
-        "doqjax",
-        "Lloyd",
-        "LTE",
-        "DFT",
-        "Random",
-        "doqjax warm (s)",
-        "Lloyd on a tenth (s)",
-    )
+    header("Channels, 2 × 4", "doqjax", "Lloyd", "LTE", "DFT", "Random", "doqjax warm (s)", "Lloyd on a tenth (s)")
     problem = doq.problems.beamforming(rx=2, tx=4)
     for name, correlation in [("Rayleigh", 0), ("correlation 0.7", 0.7)]:
         train, test = draw(10**6, 2, 4, tx=correlation)
-        ours, _, warm = cold_and_warm(
-            lambda h=train: doq.design(problem, h, 16, objective="relative").decisions, 1
-        )
+        ours, _, warm = cold_and_warm(lambda h=train: doq.design(problem, h, 16, objective="relative").decisions, 1)
         theirs, seconds = timed(lambda h=train: lloyd(h[:100_000], 16))
         random = jax.vmap(problem.space.sample)(jax.random.split(jax.random.key(0), 16))
         books = [ours, theirs, lte(1), dft(4, 16) / 2, random]
@@ -100,16 +87,6 @@ def main():
         "signs of the best DFT beams",
         doq.Quantizer(problem, signs),
     )
-    settings, states = (
-        {"rx": 2, "tx": 3, "noise": 5, "circuit_power": 10, "max_power": 10},
-        draw(100_000, 2, 3),
-    )
+    settings, states = ({"rx": 2, "tx": 3, "noise": 5, "circuit_power": 10, "max_power": 10}, draw(100_000, 2, 3))
     diagonal = doq.design(doq.problems.mimo_ee(**settings), states[0], 8)
-    richer(
-        "full covariances",
-        doq.problems.mimo_ee(**settings, full=True),
-        states,
-        8,
-        "designed diagonals",
-        diagonal,
-    )
+    richer("full covariances", doq.problems.mimo_ee(**settings, full=True), states, 8, "designed diagonals", diagonal)

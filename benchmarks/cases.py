@@ -57,10 +57,7 @@ def efficiency(bands, max_power=5):
 
 
 def rate(bands):
-    problem, project = (
-        doq.problems.sum_rate(bands, noise=1, max_power=5),
-        partial(reference.project_budget, total=5),
-    )
+    problem, project = (doq.problems.sum_rate(bands, noise=1, max_power=5), partial(reference.project_budget, total=5))
     return Case(problem, gains(bands), "relative", script.sum_rate, reference.sum_rate, project)
 
 
@@ -76,11 +73,7 @@ def beams(rx, tx):
 
 
 def scheduling():
-    utilities = (
-        script.load_scheduling,
-        reference.load_scheduling,
-        partial(reference.project_simplex, total=10),
-    )
+    utilities = (script.load_scheduling, reference.load_scheduling, partial(reference.project_simplex, total=10))
     return Case(doq.problems.load_scheduling(24, energy=10, norm=20), loads, "relative", *utilities)
 
 
@@ -129,9 +122,7 @@ OWN = {
     "interference": own(interference, doq.spaces.Box([0] * 3, 1), gains(3, 3), lambda x: x.clip(0, 1)),
     "fairness": own(fairness, doq.spaces.Budget(3, 5), gains(3), partial(reference.project_budget, total=5)),
     "stock": own(stock, doq.spaces.Budget(4, 5), gains(4), partial(reference.project_budget, total=5)),
-    "portfolio": own(
-        portfolio, doq.spaces.Simplex(5, 1), normals(5), partial(reference.project_simplex, total=1)
-    ),
+    "portfolio": own(portfolio, doq.spaces.Simplex(5, 1), normals(5), partial(reference.project_simplex, total=1)),
     "coverage": own(coverage, doq.spaces.Reals(2), normals(2, 2), lambda x: x),
     "outage": own(outage, doq.spaces.Box([0, 0], 8), gains(2), lambda x: x.clip(0, 8)),
 }

@@ -13,9 +13,7 @@ def draw(kind, dim, size, seed):
     states = random.standard_normal((10**6, dim), np.float32)
     if kind == "mixture":
         states += (
-            np.random.default_rng(9)
-            .normal(0, 3, (size, dim))
-            .astype(np.float32)[random.integers(size, size=10**6)]
+            np.random.default_rng(9).normal(0, 3, (size, dim)).astype(np.float32)[random.integers(size, size=10**6)]
         )
     return states
 
@@ -47,23 +45,8 @@ def contend(contender, kind, dim, size):
 
 def main():
     peers = ["scikit-learn", "faiss", "ott-jax"]
-    header(
-        "States",
-        "Dim",
-        "M",
-        "Error",
-        "Cold (s)",
-        "Warm (s)",
-        "MB",
-        *(f"{p}: error, time, memory" for p in peers),
-    )
-    runs = [
-        ("Gaussian", 2, 16),
-        ("mixture", 4, 64),
-        ("Gaussian", 8, 64),
-        ("Gaussian", 16, 16),
-        ("mixture", 16, 64),
-    ]
+    header("States", "Dim", "M", "Error", "Cold (s)", "Warm (s)", "MB", *(f"{p}: error, time, memory" for p in peers))
+    runs = [("Gaussian", 2, 16), ("mixture", 4, 64), ("Gaussian", 8, 64), ("Gaussian", 16, 16), ("mixture", 16, 64)]
     for kind, dim, size in [*runs, ("mixture", 64, 256)]:
         test, results = draw(kind, dim, size, 1), []
         # ott-jax holds an N × M table for each of its ten starts, and takes minutes beyond the smallest case.

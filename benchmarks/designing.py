@@ -32,21 +32,10 @@ def contend(contender, name, count, size, start, scale):
     states = case.states(count)
     if contender == "NumPy":
         part = max(200, count // 10)
-        arguments = (
-            case.numpy_utility,
-            case.numpy_project,
-            states[:part] + np.float64(0),
-            start + np.float64(0),
-        )
-        steps = 100 if size <= 64 else 5
-        run, repeats = lambda: algorithm.design(*arguments, 1 / scale[:part], max_steps=steps), 0
+        arguments = (case.numpy_utility, case.numpy_project, states[:part] + np.float64(0), start + np.float64(0))
+        run, repeats = lambda: algorithm.design(*arguments, 1 / scale[:part], seconds=15), 0
     elif contender == "script":
-        arguments = (
-            case.jax_utility,
-            case.problem.space,
-            *jax.device_put((states, scale, start)),
-            jax.random.key(0),
-        )
+        arguments = (case.jax_utility, case.problem.space, *jax.device_put((states, scale, start)), jax.random.key(0))
         run, repeats = lambda: script.design(*arguments), 1
     elif contender == "k-means":
         run, repeats = lambda: doq.baselines.kmeans(case.problem, states, size), 1
@@ -87,8 +76,6 @@ def main():
         gifts, test, results = free_gifts(case, case.states(count), size), case.states(200_000, 1), []
         for contender in ["doqjax", *peers]:
             (decisions, encoder), *costs = in_new_process(contend, contender, name, count, size, *gifts)
-            results.append(
-                np.array([case.loss(doq.Quantizer(case.problem, decisions, encoder=encoder), test), *costs])
-            )
+            results.append(np.array([case.loss(doq.Quantizer(case.problem, decisions, encoder=encoder), test), *costs]))
         ratios = [", ".join(f"{ratio:.3g}" for ratio in result / results[0]) for result in results[1:]]
         row(name, f"{count:,}", size, *results[0][:3], int(results[0][3]), *ratios)

@@ -59,10 +59,7 @@ def measure(name, case, size, loop=None):
 
 def main():
     header("Problem", "M", "Utility", "Cold (s)", "Warm (ms)", "× NumPy", "× numba", "× plain JAX")
-    for name, build, utility in [
-        ("efficiency", cases.efficiency, efficiency),
-        ("sum-rate", cases.rate, rate),
-    ]:
+    for name, build, utility in [("efficiency", cases.efficiency, efficiency), ("sum-rate", cases.rate, rate)]:
         loop = numba_encoder(utility)
         for bands, size in [(2, 16), (2, 64), (4, 32), (8, 16), (8, 64)]:
             measure(f"{name}, {bands} bands", build(bands), size, loop)

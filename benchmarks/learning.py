@@ -23,9 +23,7 @@ def designed(case, size):
 def loss(case, quantizer, encode):
     """In percent of the exact map's mean utility."""
     test, decisions = case.states(200_000, 1), np.asarray(quantizer.decisions, float)
-    earned = [
-        case.numpy_utility(decisions[np.asarray(e(test))], test).mean() for e in (encode, quantizer.encode)
-    ]
+    earned = [case.numpy_utility(decisions[np.asarray(e(test))], test).mean() for e in (encode, quantizer.encode)]
     return 100 * (1 - earned[0] / earned[1])
 
 
@@ -44,10 +42,7 @@ def scikit_learn(case, quantizer):
         return h.reshape(len(h), -1).view(np.float32)
 
     states = case.states(70_000)
-    network, labels = (
-        MLPClassifier((20, 20, 20), "logistic", random_state=0),
-        np.asarray(quantizer.encode(states)),
-    )
+    network, labels = (MLPClassifier((20, 20, 20), "logistic", random_state=0), np.asarray(quantizer.encode(states)))
     with warnings.catch_warnings(action="ignore"):
         seconds = timed(lambda: network.fit(parts(states), labels))[1]
     return loss(case, quantizer, lambda h: network.predict(parts(h))), seconds
@@ -65,23 +60,12 @@ def unknown_utilities():
     }
     for name, build in problems.items():
         found, cold, warm = cold_and_warm(lambda b=build: doq.design(b(), states, 4, objective="relative"), 1)
-        row(
-            name,
-            100 * case.loss(doq.Quantizer(case.problem, found.decisions), case.states(10**6, 1)),
-            cold,
-            warm,
-        )
+        row(name, 100 * case.loss(doq.Quantizer(case.problem, found.decisions), case.states(10**6, 1)), cold, warm)
 
 
 def main():
     header(
-        "Problem",
-        "M",
-        "Loss (%)",
-        "From labels alone (%)",
-        "Cold (s)",
-        "Warm (s)",
-        "scikit-learn: loss (%), time (s)",
+        "Problem", "M", "Loss (%)", "From labels alone (%)", "Cold (s)", "Warm (s)", "scikit-learn: loss (%), time (s)"
     )
     for name, (case, quantizer) in {
         "Fig. 5": antennas(1, 4, 12),
@@ -96,14 +80,7 @@ def main():
         learned, cold, warm = cold_and_warm(lambda q=quantizer, g=states: doq.learn(q, g), 1)
         bare = doq.learn(quantizer.decisions, states, labels=quantizer.encode(states))
         peer = "{:.3g}, {:.3g}".format(*scikit_learn(case, quantizer)) if name.startswith("Fig") else ""
-        row(
-            name,
-            len(quantizer),
-            *(loss(case, quantizer, q.encode) for q in (learned, bare)),
-            cold,
-            warm,
-            peer,
-        )
+        row(name, len(quantizer), *(loss(case, quantizer, q.encode) for q in (learned, bare)), cold, warm, peer)
     print(
         "\nThe paper's network and trainer on Fig. 6: {:.2g}% in {:.0f} s and {:.0f} MB.".format(
             *in_new_process(papers_network)

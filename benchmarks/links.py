@@ -30,20 +30,13 @@ def limits():
     for bits, known in [(1, 0.3483), (2, 0.0889)]:
         quantizer, *times = cold_and_warm(lambda bits=bits: case.design(train, 16, max_entropy=bits), 1)
         report = doq.evaluate(quantizer, test)
-        row(
-            f"entropy ≤ {bits}",
-            f"error {report.mean_regret:.4f} at {report.entropy:.3f} bits",
-            f"{known}",
-            *times,
-        )
+        row(f"entropy ≤ {bits}", f"error {report.mean_regret:.4f} at {report.entropy:.3f} bits", f"{known}", *times)
 
     problem, (train, test) = (
         doq.problems.sum_rate(1, noise=1, max_power=10),
         (cases.rate(1).states(10**6, k) for k in (0, 1)),
     )
-    quantizer, *times = cold_and_warm(
-        lambda: doq.design(problem, train, 4, constraint=(lambda x, g: x.sum(), 0.1)), 1
-    )
+    quantizer, *times = cold_and_warm(lambda: doq.design(problem, train, 4, constraint=(lambda x, g: x.sum(), 0.1)), 1)
     report = doq.evaluate(quantizer, test)
     row("mean power ≤ 0.1", f"{report.mean_utility:.4f} nats at {report.constraint:.4f}", "0.1665", *times)
 
@@ -61,9 +54,7 @@ def limits():
     case, candidates = cases.efficiency(2), np.kron(np.eye(2), np.geomspace(0.1, 5, 150)[:, None])
     states, options = case.states(5000), {"candidates": candidates, "objective": "relative"}
     for size in (8, 16):
-        bound, *times = cold_and_warm(
-            lambda size=size: doq.lower_bound(case.problem, states, size, **options), 1
-        )
+        bound, *times = cold_and_warm(lambda size=size: doq.lower_bound(case.problem, states, size, **options), 1)
         chosen = doq.design(case.problem.restrict(candidates), states, size, objective="relative")
         loss = doq.evaluate(chosen, states, problem=case.problem).relative_loss
         row(f"bound, {size} of 300", f"{100 * bound / loss:.2f}% of the design's loss", "", *times)

@@ -32,10 +32,7 @@ def excess(found, target):
 
 
 def best_known(name, case, train, test, table):
-    row(
-        name,
-        "; ".join(f"{size}: {excess(100 * losses(case, train, test, size), table[size])}" for size in table),
-    )
+    row(name, "; ".join(f"{size}: {excess(100 * losses(case, train, test, size), table[size])}" for size in table))
 
 
 def measured(folder):
@@ -55,9 +52,7 @@ def longer_search(name, case, train, test, size):
     best, spent, key = np.inf, 0, 5
     while spent < 50 * default:
         method = doq.methods.Annealing(effort=10)
-        quantizer, seconds = timed(
-            lambda k=key, m=method: case.design(train, size, key=jax.random.key(k), method=m)
-        )
+        quantizer, seconds = timed(lambda k=key, m=method: case.design(train, size, key=jax.random.key(k), method=m))
         best, spent, key = min(best, case.loss(quantizer, test)), spent + seconds, key + 1
     row(name, f"{len(train):,}", size, f"search {spent / default:.0f} times as long", excess(found, best))
 
@@ -74,13 +69,7 @@ def main():
     for count, size in [(300, 8), (3000, 16), (3000, 32)]:
         states = np.exp(case.states(count))
         found = losses(case, states, states, size)
-        row(
-            "log-normal, 1-D",
-            count,
-            size,
-            "dynamic programming",
-            excess(found, exact.kmeans_1d(states, size)),
-        )
+        row("log-normal, 1-D", count, size, "dynamic programming", excess(found, exact.kmeans_1d(states, size)))
     for name in ("efficiency, 2 bands", "beams, 4 tx"):
         longer_search(name, CASES[name], CASES[name].states(1000), CASES[name].states(1000), 8)
     for name, case in OWN.items():

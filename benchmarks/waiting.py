@@ -43,9 +43,7 @@ def library():
         "`evaluate`, numerical U(g)": (mimo, lambda g: doq.evaluate(numerical, g)),
     }
     for name, (case, call) in calls.items():
-        times = [
-            cold_and_warm(lambda g=g, call=call: call(g))[1:] for g in (case.states(1000), case.states(10**6))
-        ]
+        times = [cold_and_warm(lambda g=g, call=call: call(g))[1:] for g in (case.states(1000), case.states(10**6))]
         row(name, *(f"{cold:.2g}, {1e3 * warm:.3g}" for cold, warm in times))
     one = efficiency.states(1)[0]
     warm = [1e6 * cold_and_warm(lambda call=call: call(one), 200)[2] for call in (book.encode, jitted)]
@@ -62,13 +60,8 @@ def command_line(folder):
         "encode b.npz --out i.npy",
     ]
     for line in [*lines, "design --help"]:
-        commands = [
-            [sys.executable, "-m", "doqjax", *line.split(), "--states", f"{n}.npy"] for n in (1000, 10**6)
-        ]
-        times = [
-            timed(lambda c=c: subprocess.run(c, cwd=folder, check=True, capture_output=True))[1]
-            for c in commands
-        ]
+        commands = [[sys.executable, "-m", "doqjax", *line.split(), "--states", f"{n}.npy"] for n in (1000, 10**6)]
+        times = [timed(lambda c=c: subprocess.run(c, cwd=folder, check=True, capture_output=True))[1] for c in commands]
         row(f"`doqjax {line.split(' --o')[0]}`", *times)
 
 
@@ -76,12 +69,8 @@ def reading(folder):
     path = folder / "large.csv"
     table = pandas.DataFrame(np.random.default_rng(0).random((230_000, 48)).round(6))
     table.set_index(pandas.date_range("2000-01-01", periods=len(table), freq="h")).to_csv(path)
-    ours, theirs = (
-        cold_and_warm(lambda r=read: r(path), 2)[2] for read in (doq.read_states, pandas.read_csv)
-    )
-    print(
-        f"\nA CSV of {path.stat().st_size / 1e6:.0f} MB: {ours:.2f} s, {ours / theirs:.2f} times `pandas.read_csv`."
-    )
+    ours, theirs = (cold_and_warm(lambda r=read: r(path), 2)[2] for read in (doq.read_states, pandas.read_csv))
+    print(f"\nA CSV of {path.stat().st_size / 1e6:.0f} MB: {ours:.2f} s, {ours / theirs:.2f} times `pandas.read_csv`.")
 
 
 def main():

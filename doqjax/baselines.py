@@ -30,7 +30,7 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
         for first in range(0, source.count, model.block):
             part = source.part(slice(first, min(first + model.block, source.count)))
             blocks = jax.tree.map(lambda leaf: leaf[None], part)
-            search = plan_search(model, problem.members, blocks, np.int32(0), 100, 32 if model.trace.black_box else 1024)
+            search = plan_search(model, problem.members, blocks, np.int32(0))
             if search.anchors is None:
                 found.append(solve_blocks(model, search, blocks, 1, 1).decisions[0])
             else:
@@ -41,9 +41,7 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
 def random(problem: Problem, states: Tree, size: int, *, key: Array | None = None) -> Quantizer:
     """The best decisions of `size` random states."""
     solver = Solver(problem, states, size, key=key, method=Alternating(working_set=max(4096, size)))
-    return Quantizer(
-        problem, solver.job.model.trace.decision.unravel(np.asarray(solver.init().decisions).T[:size])
-    )
+    return Quantizer(problem, solver.job.model.trace.decision.unravel(np.asarray(solver.init().decisions).T[:size]))
 
 
 def kmeans(

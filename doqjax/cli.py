@@ -67,9 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for command in (evaluate, encode):
         command.add_argument("quantizer", metavar="QUANTIZER", help="a file that design --out wrote")
-        command.add_argument(
-            "--problem", metavar="FILE.py:NAME", help="your own problem, if it was designed for one"
-        )
+        command.add_argument("--problem", metavar="FILE.py:NAME", help="your own problem, if it was designed for one")
     design.add_argument("--size", type=int, required=True, metavar="M", help="the number of decisions")
     design.add_argument(
         "--out",
@@ -81,11 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     paper.add_argument("--out", metavar="DIR", required=True, help="the folder to write to")
     paper.add_argument("--quick", action="store_true", help="fewer states and sizes")
 
-    for command, shown in [
-        (design, "the decisions"),
-        (sweep, "loss against size"),
-        (evaluate, "the regrets"),
-    ]:
+    for command, shown in [(design, "the decisions"), (sweep, "loss against size"), (evaluate, "the regrets")]:
         command.add_argument(
             "-p",
             "--param",
@@ -105,22 +99,13 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--plot", metavar="FILE", help=f"draw {shown}, as .png, .pdf or .svg")
     for command in (design, sweep, evaluate, encode):
         files = command.add_argument_group("reading states")
+        files.add_argument("--states", metavar="FILE", required=command is encode, help=".npy, .npz, .mat, .h5 or .csv")
+        files.add_argument("--variable", metavar="NAME", help="which array, or which CSV columns with commas between")
         files.add_argument(
-            "--states", metavar="FILE", required=command is encode, help=".npy, .npz, .mat, .h5 or .csv"
-        )
-        files.add_argument(
-            "--variable", metavar="NAME", help="which array, or which CSV columns with commas between"
-        )
-        files.add_argument(
-            "--sample-axis",
-            type=_axes,
-            metavar="AXES",
-            help="the axis of the samples, or several such as 0,1",
+            "--sample-axis", type=_axes, metavar="AXES", help="the axis of the samples, or several such as 0,1"
         )
         files.add_argument("--fold", type=int, metavar="ROWS", help="join this many rows into one state")
-        files.add_argument(
-            "--header", action=argparse.BooleanOptionalAction, help="whether a CSV starts with names"
-        )
+        files.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a CSV starts with names")
     for command in (design, sweep, evaluate, encode, paper):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

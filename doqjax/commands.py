@@ -38,9 +38,7 @@ _PLOTS = (".png", ".pdf", ".svg")
 def design(options: Namespace) -> None:
     _check_outputs(options, out=(".npz", ".mat", ".csv", ".npy", ".jax"), plot=_PLOTS)
     problem, train, test = _setting(options)
-    quantizer = doq.design(
-        problem, train, options.size, objective=options.objective, key=jax.random.key(options.seed)
-    )
+    quantizer = doq.design(problem, train, options.size, objective=options.objective, key=jax.random.key(options.seed))
     if options.out:
         (doq.save if options.out.lower().endswith(".npz") else doq.export)(quantizer, options.out)
     report = doq.evaluate(quantizer, train if test is None else test)
@@ -57,12 +55,7 @@ def sweep(options: Namespace) -> None:
     _check_outputs(options, plot=_PLOTS)
     problem, train, test = _setting(options)
     results = doq.sweep(
-        problem,
-        train,
-        options.sizes,
-        test=test,
-        objective=options.objective,
-        key=jax.random.key(options.seed),
+        problem, train, options.sizes, test=test, objective=options.objective, key=jax.random.key(options.seed)
     )
     judged = "training" if test is None else "test"
     rows = [{"size": len(quantizer), "judged_on": judged} | report.to_dict() for quantizer, report in results]
@@ -91,11 +84,7 @@ def encode(options: Namespace) -> None:
             np.save(file, indices)
         else:
             file.write("".join(map("{}\n".format, indices.tolist())).encode())
-    _show(
-        options,
-        f"wrote {len(indices):,} indices to {options.out}",
-        {"states": len(indices), "out": options.out},
-    )
+    _show(options, f"wrote {len(indices):,} indices to {options.out}", {"states": len(indices), "out": options.out})
 
 
 def paper(options: Namespace) -> None:
@@ -119,9 +108,7 @@ def _draw(options: Namespace, kind: str, subject: Any) -> None:
 
 def _check_outputs(options: Namespace, **suffixes: tuple[str, ...]) -> None:
     """Refuse an output that cannot be written, or that is an input, before any work is done."""
-    inputs = [
-        Path(given) for name in ("states", "test", "quantizer") if (given := getattr(options, name, None))
-    ]
+    inputs = [Path(given) for name in ("states", "test", "quantizer") if (given := getattr(options, name, None))]
     for name, allowed in suffixes.items():
         if getattr(options, name) is None:
             continue
@@ -138,7 +125,7 @@ def _read(options: Namespace, path: str) -> np.ndarray:
     variable = options.variable.split(",") if "," in (options.variable or "") else options.variable
     return doq.read_states(
         path, variable=variable, sample_axis=options.sample_axis, fold=options.fold, header=options.header
-    )  # type: ignore[no-any-return]
+    )
 
 
 def _params(options: Namespace) -> dict[str, Any]:
@@ -148,9 +135,7 @@ def _params(options: Namespace) -> dict[str, Any]:
         try:
             parsed = json.loads(value.lower()) if value.isdigit() or value[:1] in "[tTfF" else float(value)
         except ValueError:
-            raise ValueError(
-                f"--param {pair}: expected NAME=VALUE, with a number, a [list], true or false"
-            ) from None
+            raise ValueError(f"--param {pair}: expected NAME=VALUE, with a number, a [list], true or false") from None
         params[name.replace("-", "_")] = parsed
     return params
 
@@ -187,9 +172,7 @@ def _own_problem(spec: str, params: dict[str, Any]) -> Problem:
     path, _, name = spec.rpartition(":")
     if not path.endswith(".py"):
         raise ValueError(f"unknown problem {spec!r}: choose from {', '.join(BUILT_IN)}, or give file.py:name")
-    sys.path.insert(
-        0, str(Path(path).resolve().parent)
-    )  # So that it can import its neighbours, as a script can.
+    sys.path.insert(0, str(Path(path).resolve().parent))  # So that it can import its neighbours, as a script can.
     found = runpy.run_path(path).get(name)
     problem = found(**params) if callable(found) else found
     if not isinstance(problem, Problem):
@@ -210,7 +193,5 @@ def _sample(options: Namespace, problem: Problem, stream: int) -> Any:
 def _load(options: Namespace) -> Any:
     quantizer = doq.load(options.quantizer, problem=options.problem and _own_problem(options.problem, {}))
     if quantizer.problem is None and (options.command == "evaluate" or quantizer.encoder.needs_model):
-        raise ValueError(
-            f"{options.quantizer} was designed for your own problem: give it as --problem file.py:name"
-        )
+        raise ValueError(f"{options.quantizer} was designed for your own problem: give it as --problem file.py:name")
     return quantizer

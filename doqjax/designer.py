@@ -177,7 +177,7 @@ class Solver:
 
     def quantizer(self, state: State) -> Quantizer:
         """The best quantizer so far."""
-        if is_concrete(state.round) and state.round == 0:
+        if is_concrete(state.round) and int(state.round) == 0:
             raise ValueError("there are no decisions before the first update")
         return self._finish(state, BestUtility() if self._link is None else self._priced(self.job, state))
 
@@ -204,9 +204,7 @@ class Solver:
             seen.check()
             blocks = in_blocks(source, held(gather(seen.data, self._draw.rows)), job.weights.shape)
         state, encoder = design_jointly(self.method, job, self._start, blocks, observations is not None)
-        return replace(
-            self._finish(state, encoder, seen.data), inputs=seen.layout, observes=observations is not None
-        )
+        return replace(self._finish(state, encoder, seen.data), inputs=seen.layout, observes=observations is not None)
 
     def _priced(self, job: Job, state: State) -> Priced:
         anchors = None
@@ -233,9 +231,7 @@ class Solver:
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         job, model, layout = self.job, self._model, self._model.trace.decision
         if not isinstance(encoder, BestUtility):
-            return refuse(
-                self._decisions(state), inputs, "a design with a link, a limit or a learned encoder"
-            )
+            return refuse(self._decisions(state), inputs, "a design with a link, a limit or a learned encoder")
         flat = state.decisions[:, : self.size]
         if self.problem.members is not None:
             return layout.unravel(feasible(model, flat.T))

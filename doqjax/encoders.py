@@ -53,9 +53,7 @@ class Priced:
 
     def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
         if self.lacks_cost:
-            raise ValueError(
-                "this quantizer's constraint has a cost that reads the state: use load(path, cost=...)"
-            )
+            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
         features = per_state(model.features, block)
         if self.anchors is not None:
             best = choose(model.score, self.anchors, features, tile=model.tile).best
@@ -92,6 +90,6 @@ class Nearest:
         return choose(lambda centre, g: -power(centre - g).sum(), self.centroids, flat).cells
 
 
-def encode_block(shared: tuple[Encoder, Model, Codebook], block: Tree) -> Array:
+def encode_block(shared: tuple[Encoder, Any, Codebook], block: Tree) -> Array:
     encoder, model, codebook = jax.lax.stop_gradient(shared)
     return encoder.cells(model, codebook, jax.lax.stop_gradient(block))

@@ -42,9 +42,7 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
     points = np.hstack([flat.real, flat.imag]) if np.iscomplexobj(flat) else flat
     if points.shape[1] > 2:
         raise ValueError(f"regions can show states of one or two real numbers, got shape {states.shape}")
-    ranges = (
-        np.quantile(points, [0.001, 0.999], axis=0) if len(points) > 1000 else np.sort(points, 0)[[0, -1]]
-    )
+    ranges = np.quantile(points, [0.001, 0.999], axis=0) if len(points) > 1000 else np.sort(points, 0)[[0, -1]]
     edges = [np.linspace(low, high, resolution) for low, high in ranges.T]
     grid = np.stack(np.meshgrid(*edges), -1).reshape(-1, len(edges))
     grid = grid @ [1, 1j] if np.iscomplexobj(flat) else grid
@@ -67,9 +65,7 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
         middle = np.argmin((rows - np.median(rows)) ** 2 + (columns - np.median(columns)) ** 2)
         height = edges[1][rows[middle]] if len(edges) == 2 else 0.5
         ax.text(edges[0][columns[middle]], height, str(cell), ha="center", va="center", fontsize=8)
-    names = (
-        ("Re g", "Im g") if np.iscomplexobj(flat) else ("$g_1$", "$g_2$") if len(edges) == 2 else ("g", "")
-    )
+    names = ("Re g", "Im g") if np.iscomplexobj(flat) else ("$g_1$", "$g_2$") if len(edges) == 2 else ("g", "")
     ax.set(xlabel=names[0], ylabel=names[1])
     ax.yaxis.set_visible(len(edges) == 2)
     return ax
@@ -142,7 +138,7 @@ def codebook(quantizer: Quantizer, *, part: str | None = None, ax: Axes | None =
         ax.set(xlabel="index", ylabel="decision")
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     elif flat.shape[1] == 2:
-        ax.scatter(*flat.T, c=colours)
+        ax.scatter(flat[:, 0], flat[:, 1], c=colours)
         ax.set(xlabel="$x_1$", ylabel="$x_2$")
     else:
         ax.plot(flat.T, drawstyle="steps-mid", linewidth=1.2)

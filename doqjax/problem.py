@@ -115,9 +115,7 @@ class Problem:
     def restrict(self, decisions: Tree) -> "Problem":
         """The same utility over a finite set of decisions, stacked on axis 0."""
         definition = dataclasses.replace(self.definition, optimum=None)
-        return replace(
-            self, definition=definition, fixed_space=Finite(fit_decisions(self.space, stacked(decisions)))
-        )
+        return replace(self, definition=definition, fixed_space=Finite(fit_decisions(self.space, stacked(decisions))))
 
     @property
     def space(self) -> Space:

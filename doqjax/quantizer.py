@@ -77,9 +77,7 @@ class Quantizer:
         batch = self._batch_shape(states)
         if len(batch) != 1:
             count = math.prod(batch)
-            states = jax.tree.map(
-                lambda leaf: readable(leaf).reshape(count, *leaf.shape[len(batch) :]), states
-            )
+            states = jax.tree.map(lambda leaf: readable(leaf).reshape(count, *leaf.shape[len(batch) :]), states)
         if 0 in batch:
             return jnp.zeros(batch, int)
         source = self.inputs_from(states)
@@ -92,9 +90,8 @@ class Quantizer:
         indices = readable(as_states(indices, "indices"))
         if indices.size and not jnp.issubdtype(indices.dtype, jnp.integer):
             raise ValueError(f"indices must be integers, got type {indices.dtype}")
-        if indices.size and is_concrete(low := indices.min(), high := indices.max()):
-            if low < 0 or high >= len(self):
-                raise ValueError(f"index {low if low < 0 else high} is outside 0 to {len(self) - 1}")
+        if indices.size and is_concrete(low := indices.min(), high := indices.max()) and (low < 0 or high >= len(self)):
+            raise ValueError(f"index {low if low < 0 else high} is outside 0 to {len(self) - 1}")
         return _decode(self.decisions, indices)
 
     def inputs_from(self, inputs: Tree, weights: Any = None, **options: Any) -> States:
@@ -110,10 +107,7 @@ class Quantizer:
             raise ValueError(
                 f"expected each of the {name} to be like {describe(known.tree)}, got {describe(given.tree)}"
             )
-        if any(
-            new.dtype.kind == "c" != old.dtype.kind
-            for new, old in zip(given.leaves, known.leaves, strict=True)
-        ):
+        if any(new.dtype.kind == "c" != old.dtype.kind for new, old in zip(given.leaves, known.leaves, strict=True)):
             raise ValueError(f"this quantizer was made for real {name}, and these are complex")
         return source
 
@@ -122,8 +116,8 @@ class Quantizer:
         if self.inputs is not None:
             leaves, structure = jax.tree.flatten(chunk)
             pairs = zip(leaves, self.inputs.leaves, strict=True)
-            chunk = structure.unflatten(
-                x + 0j if old.dtype.kind == "c" != x.dtype.kind else x for x, old in pairs
+            chunk = jax.tree.unflatten(
+                structure, [x + 0j if old.dtype.kind == "c" != x.dtype.kind else x for x, old in pairs]
             )
         model = self.model(Layout.of(chunk, 1)) if self.encoder.needs_model else None
         block = getattr(self.encoder, "block", None) or (model.block if model else tiling().values // 256)
@@ -141,9 +135,7 @@ class Quantizer:
         """The decisions as compiled code takes them."""
         kept = vars(self).get("_codebook")
         if kept is None or kept[0] is not self.decisions:
-            rows = np.minimum(
-                np.arange(len(self) if len(self) <= 2 else capacity_for(len(self))), len(self) - 1
-            )
+            rows = np.minimum(np.arange(len(self) if len(self) <= 2 else capacity_for(len(self))), len(self) - 1)
             kept = (self.decisions, jax.device_put(Codebook(take(self.decisions, rows), np.int32(len(self)))))
         if is_concrete(kept):
             vars(self)["_codebook"] = kept

@@ -69,9 +69,7 @@ class Reals:
     def sample(self, key: Array) -> Array:
         # The set has no scale of its own, so draws cover many orders of magnitude.
         size, direction = jax.random.split(key)
-        return 10 ** jax.random.uniform(size, minval=-13, maxval=8) * _normal(
-            direction, self.shape, self.is_complex
-        )
+        return 10 ** jax.random.uniform(size, minval=-13, maxval=8) * _normal(direction, self.shape, self.is_complex)
 
 
 @pytree

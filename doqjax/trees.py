@@ -119,6 +119,4 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     if is_concrete(value):
         numbers = np.asarray(value, float)
         if not np.all(np.isfinite(numbers) & ((numbers >= 0) if or_zero else (numbers > 0))):
-            raise ValueError(
-                f"{name} must be finite and {'at least 0' if or_zero else 'positive'}, got {value}"
-            )
+            raise ValueError(f"{name} must be finite and {'at least 0' if or_zero else 'positive'}, got {value}")

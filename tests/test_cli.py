@@ -47,7 +47,9 @@ def test_the_same_key_in_another_process(book, tmp_path):
 
 def test_measured_channels_to_a_saved_codebook(run, data, tmp_path):
     train, test = data / "office_wifi_train.npz", data / "office_wifi_test.npz"
-    report = run(f"design beamforming --states {train} --test {test} --size 16 --objective relative --out b.npz --plot b.png")
+    report = run(
+        f"design beamforming --states {train} --test {test} --size 16 --objective relative --out b.npz --plot b.png"
+    )
     assert report["relative_loss"] <= 0.143 and (tmp_path / "b.png").stat().st_size > 0
     indices = json.loads(in_new_process("encode", "b.npz", "--states", test, "--json"))
     np.testing.assert_allclose(np.bincount(indices) / len(indices), report["shares"])
@@ -102,7 +104,10 @@ def test_the_papers_figures(run, tmp_path):
     assert numbers["fig3"]["mean_utility"] == pytest.approx(0.02539, rel=0.02)
     assert numbers["fig4"]["sum-rate"]["size_for_1_percent"] == 3
     np.testing.assert_allclose(numbers["fig4"]["energy efficiency"]["relative_loss"][:2], [0.484, 0.222], rtol=0.02)
-    for name, size, whole, single, clustered in [("fig5", "15", 110_670, 76_380, 0.744), ("fig6", "7", 155_340, 138_190, 0.889)]:
+    for name, size, whole, single, clustered in [
+        ("fig5", "15", 110_670, 76_380, 0.744),
+        ("fig6", "7", 155_340, 138_190, 0.889),
+    ]:
         curves = numbers[name]
         assert curves["nested sets, exact map"][size] == pytest.approx(whole, rel=0.005)
         assert curves["best subset"]["1"] == pytest.approx(single, rel=0.005)
@@ -120,7 +125,11 @@ def test_plots_draw_the_numbers_and_keep_text_as_text(book):
     ax = doq.plot.regret(book, states, label=r"$\broken{$", ax=Figure().add_subplot())
     ax.figure.draw_without_rendering()
     assert ax.lines[0].get_xdata()[-2] == doq.evaluate(book, states).tail_regret
-    np.testing.assert_array_equal(doq.plot.convergence(book, ax=Figure().add_subplot()).lines[0].get_ydata(), book.info.history)
-    np.testing.assert_array_equal(doq.plot.codebook(book, ax=Figure().add_subplot()).collections[0].get_offsets(), book.decisions)
+    np.testing.assert_array_equal(
+        doq.plot.convergence(book, ax=Figure().add_subplot()).lines[0].get_ydata(), book.info.history
+    )
+    np.testing.assert_array_equal(
+        doq.plot.codebook(book, ax=Figure().add_subplot()).collections[0].get_offsets(), book.decisions
+    )
     report = doq.evaluate(doq.Quantizer(EE, [[1, 1]]), states, metrics={"<i>": lambda x, g: g[0]})
     assert "&lt;i&gt;" in report._repr_html_() and "16 decisions" in book._repr_html_()

@@ -69,7 +69,7 @@ def test_no_table_of_states_by_decisions_is_held():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators_with_their_blocks_and_full_precision(platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: {"cuda": "gpu"}.get(platform, platform))
-    problem = doq.Problem(lambda x, g: -((g @ jnp.ones((70, 70))) @ x) ** 2, doq.spaces.Sphere(70))
+    problem = doq.Problem(lambda x, g: -(((g @ jnp.ones((70, 70))) @ x) ** 2), doq.spaces.Sphere(70))
 
     def everything(states):
         quantizer = doq.design(problem, states, 4)

@@ -72,12 +72,16 @@ def test_one_complex_state():
 
 def test_weights():
     states = np.array([1, 1, 5, 5, 100, 100])
-    np.testing.assert_allclose(levels(doq.design(SQUARED, states, 2, weights=[1, 1, 1, 1, 1e-12, 1e-12])), [1, 5], atol=1e-4)
+    np.testing.assert_allclose(
+        levels(doq.design(SQUARED, states, 2, weights=[1, 1, 1, 1, 1e-12, 1e-12])), [1, 5], atol=1e-4
+    )
     states, counts = np.array([0.0, 1, 3, 7, 8, 20]), [3, 1, 2, 1, 4, 1]
     weighted = doq.design(SQUARED, states, 2, weights=counts)
     repeated = np.repeat(states, counts)
     np.testing.assert_allclose(levels(weighted), levels(doq.design(SQUARED, repeated, 2)), rtol=1e-4)
-    assert doq.evaluate(weighted, states, weights=counts).mean_regret == pytest.approx(doq.evaluate(weighted, repeated).mean_regret)
+    assert doq.evaluate(weighted, states, weights=counts).mean_regret == pytest.approx(
+        doq.evaluate(weighted, repeated).mean_regret
+    )
 
 
 def test_a_few_heavy_states_among_many():

@@ -54,7 +54,9 @@ def test_own_module_and_the_papers_network(tmp_path):
 
 def test_algorithm_1_with_a_learned_first_step():
     method = doq.methods.Alternating(learned=True, max_steps=15)
-    quantizer = doq.design(RATE, gains(SMALL), 3, objective="relative", init=[[4, 1], [1, 4], [2.5, 2.5]], method=method)
+    quantizer = doq.design(
+        RATE, gains(SMALL), 3, objective="relative", init=[[4, 1], [1, 4], [2.5, 2.5]], method=method
+    )
     assert type(quantizer.encoder).__name__ == "Learned"
     assert doq.evaluate(quantizer, gains(LARGE, seed=1)).relative_loss < 0.0075
 
@@ -100,7 +102,9 @@ def test_a_black_box():
     np.testing.assert_array_equal(quantizer.encode(states), doq.Quantizer(RATE, quantizer.decisions).encode(states))
 
 
-@pytest.mark.parametrize(("result", "message"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: np.nan, "returned NaN")])
+@pytest.mark.parametrize(
+    ("result", "message"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: np.nan, "returned NaN")]
+)
 def test_a_failing_black_box(result, message):
     problem = doq.Problem(lambda x, g: result() if g > 8 else 1.0, doq.spaces.Box(0, 1), black_box=True)
     with pytest.raises(ValueError, match=f"black box failed at x=.*, g=9.0: .*{message}"):
@@ -117,7 +121,9 @@ def test_a_utility_whose_gradient_is_zero_everywhere():
 @pytest.mark.parametrize("straight_through", [False, True])
 def test_the_layer_trains_a_complex_codebook(straight_through):
     problem, states = doq.problems.beamforming(tx=2), channels(SMALL, 2)
-    layer = QuantizerLayer(problem, reference.project_sphere(np.array([[1, 0.2j], [1, -0.3]])), straight_through=straight_through)
+    layer = QuantizerLayer(
+        problem, reference.project_sphere(np.array([[1, 0.2j], [1, -0.3]])), straight_through=straight_through
+    )
     variables, optimizer = layer.init(jax.random.key(0), states), optax.adam(0.03)
 
     def step(carry, _):
@@ -128,4 +134,6 @@ def test_the_layer_trains_a_complex_codebook(straight_through):
     variables = jax.lax.scan(step, (variables, optimizer.init(variables)), length=200)[0][0]
     beams = layer.quantizer(variables).decisions
     assert abs(jnp.vdot(*beams)) < 0.1  # Two beams are best orthogonal.
-    assert np.allclose(layer.apply(variables, states), layer.quantizer(variables)(states), atol=1e-6) == straight_through
+    assert (
+        np.allclose(layer.apply(variables, states), layer.quantizer(variables)(states), atol=1e-6) == straight_through
+    )

@@ -29,8 +29,20 @@ CASES = {
     ),
     "minors": (mimo(rx=3, tx=3), reference.mimo_ee, gains(9, 3, seed=1), channels(500, 3, 3), None),
     "cholesky": (mimo(rx=2, tx=12), reference.mimo_ee, gains(9, 12, seed=1) / 3, channels(500, 2, 12), None),
-    "two rx": (problems.beamforming(tx=3, rx=2), reference.beamforming, beams(3), channels(500, 2, 3), reference.beamforming_optimum),
-    "three rx": (problems.beamforming(tx=10, rx=3), reference.beamforming, beams(10), channels(500, 3, 10), reference.beamforming_optimum),
+    "two rx": (
+        problems.beamforming(tx=3, rx=2),
+        reference.beamforming,
+        beams(3),
+        channels(500, 2, 3),
+        reference.beamforming_optimum,
+    ),
+    "three rx": (
+        problems.beamforming(tx=10, rx=3),
+        reference.beamforming,
+        beams(10),
+        channels(500, 3, 10),
+        reference.beamforming_optimum,
+    ),
     "loads": (
         problems.load_scheduling(6, energy=3, norm=20),
         reference.load_scheduling,
@@ -51,7 +63,9 @@ def test_cells_and_report_match_the_reference(name):
         report, earned, best = doq.evaluate(quantizer, states), table.max(0), utility(optimum(states), states)
         losses = (best - earned) / abs(best)
         ours = [report.mean_utility, report.optimal_utility, report.relative_loss, report.relative_loss_error]
-        np.testing.assert_allclose(ours, [earned.mean(), best.mean(), losses.mean(), losses.std() / 500**0.5], rtol=1e-4)
+        np.testing.assert_allclose(
+            ours, [earned.mean(), best.mean(), losses.mean(), losses.std() / 500**0.5], rtol=1e-4
+        )
         assert report.squared_regret == pytest.approx(((best - earned) ** 2).mean(), rel=1e-4)
         assert report.tail_regret == pytest.approx(np.sort(best - earned)[494], rel=1e-3)
         np.testing.assert_allclose(report.shares, np.bincount(cells, minlength=9) / 500)

@@ -42,12 +42,14 @@ def test_a_table_as_people_save_it(tmp_path, text):
     np.testing.assert_array_equal(read(tmp_path, text), TABLE)
 
 
-@pytest.mark.parametrize("text", ["1+2i,3\n-1.5i,1e-1-2i\n", "(1+2j), (3+0j)\n(0-1.5j), (0.1-2j)\n", "1 + 2i;3\n-1,5i;0,1 - 2i\n"])
+@pytest.mark.parametrize(
+    "text", ["1+2i,3\n-1.5i,1e-1-2i\n", "(1+2j), (3+0j)\n(0-1.5j), (0.1-2j)\n", "1 + 2i;3\n-1,5i;0,1 - 2i\n"]
+)
 def test_complex_numbers(tmp_path, text):
     np.testing.assert_array_equal(read(tmp_path, text), [[1 + 2j, 3], [-1.5j, 0.1 - 2j]])
 
 
-@pytest.mark.parametrize("text", ["gain\n1,5\n0,25\n3,0\n", "1,5\n0,25\n3\n", "1.5\n0.25\n3\n", "1,50\n0,25\n3,00\n"])
+@pytest.mark.parametrize("text", ["gain\n1,5\n0,25\n3,00\n", "1,5\n0,25\n3\n", "1.5\n0.25\n3\n", "1,50\n0,25\n3,00\n"])
 def test_one_column(tmp_path, text):
     np.testing.assert_array_equal(read(tmp_path, text), [[1.5], [0.25], [3]])
 
@@ -56,7 +58,9 @@ def test_one_column(tmp_path, text):
 def test_written_tables_come_back(tmp_path_factory, seed, separator, header, columns):
     table = gains(9, columns, seed) - 1
     lines = [[f"g{i}" for i in range(columns)]] * header + [map(repr, row) for row in table.tolist()]
-    np.testing.assert_allclose(read(tmp_path_factory.mktemp("t"), "\n".join(map(separator.join, lines))), table, rtol=1e-12)
+    np.testing.assert_allclose(
+        read(tmp_path_factory.mktemp("t"), "\n".join(map(separator.join, lines))), table, rtol=1e-12
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,10 @@ def test_written_tables_come_back(tmp_path_factory, seed, separator, header, col
         ("1.5,2\n3,4,5\n6,7\n8,9\n", "line 2 has more than 2"),
         ('a,b\n"1,234",2\n"5,678",3\n', "decimal comma or a thousands"),
         ("0.0,0.5,1.0,1.5\n3,1,4,1\n5,9,2,6\n", "header=True or False"),
+        ("gain\n1,5\n2,25\n", "one number under a header"),
+        ("a,b\n1.5,2\n#DIV/0!,3\n4,5\n", "line 3, column a, holds '#DIV/0!'"),
+        ("a,b\n1.5,2\n(3.5),3\n4,5\n", "line 3, column a"),
+        (",53\n5,63.5\n10,59\n", "line 1, column 1, is empty"),
         ("a,b\n", "no table of numbers"),
         ("", "no table of numbers"),
         ("1.5,2\n".encode("utf-16"), "UTF-8"),
@@ -99,7 +107,10 @@ def write_hdf5(path, h):
         ("h.npy", np.save),
         ("h.npz", lambda path, h: np.savez_compressed(path, H=h, snr=3, note="text")),
         ("v5.mat", lambda path, h: scipy.io.savemat(path, {"H": h, "snr": 3, "note": "text"})),
-        ("v73.mat", lambda path, h: hdf5storage.savemat(str(path), {"H": h, "note": "text"}, store_python_metadata=False)),
+        (
+            "v73.mat",
+            lambda path, h: hdf5storage.savemat(str(path), {"H": h, "note": "text"}, store_python_metadata=False),
+        ),
         ("h.h5", write_hdf5),
     ],
 )

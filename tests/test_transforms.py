@@ -51,7 +51,9 @@ def test_gradients_with_a_numerical_optimum_and_a_kink():
     states = 1 + gains(50_000, 1)[:, 0]
 
     def outcome(numbers):
-        problem = doq.Problem(lambda x, g, a: 9 - abs(x - a * g), doq.spaces.Box(0, numbers[1]), params={"a": numbers[0]})
+        problem = doq.Problem(
+            lambda x, g, a: 9 - abs(x - a * g), doq.spaces.Box(0, numbers[1]), params={"a": numbers[0]}
+        )
         quantizer = doq.design(problem, states, 2)
         report = doq.evaluate(quantizer, states)
         return jnp.stack([report.mean_utility, quantizer.decisions.sum(), report.optimal_utility])

@@ -1,5 +1,7 @@
 """Algorithm 1 of the paper."""
 
+import time
+
 import numpy as np
 
 
@@ -38,16 +40,15 @@ def best_in_cell(utility, project, x, states, weights, steps=10):
     return x
 
 
-def design(utility, project, states, start, weights=None, tolerance=1e-6, max_steps=100):
+def design(utility, project, states, start, weights=None, tolerance=1e-6, max_steps=100, seconds=np.inf):
     """Alternate eqs. 12 and 13 until the decisions stop moving. Weights 1/|U(g)| give eq. 32."""
     decisions = np.array(start)
     weights = np.ones(len(states)) if weights is None else weights
+    deadline = time.perf_counter() + seconds
     for _ in range(max_steps):
         cells, before = encode(utility, decisions, states), decisions.copy()
         for k in np.unique(cells):
-            decisions[k] = best_in_cell(
-                utility, project, decisions[k], states[cells == k], weights[cells == k]
-            )
-        if (abs(decisions - before) ** 2).sum() <= tolerance:
+            decisions[k] = best_in_cell(utility, project, decisions[k], states[cells == k], weights[cells == k])
+        if (abs(decisions - before) ** 2).sum() <= tolerance or time.perf_counter() > deadline:
             break
     return decisions

@@ -34,9 +34,7 @@ class Average:
     def result(self) -> tuple[Any, Any]:
         """The mean and its standard error; NaN if nothing had weight."""
         xp = array_library(self._pieces)
-        totals, squares, means, spreads = (
-            xp.asarray(column, float) for column in zip(*self._pieces, strict=True)
-        )
+        totals, squares, means, spreads = (xp.asarray(column, float) for column in zip(*self._pieces, strict=True))
         total = xp.where(totals.sum() > 0, totals.sum(), np.nan)
         mean = (means * totals).sum() / total
         spreads = xp.concatenate([spreads, xp.sqrt(squares) * (means - mean)])

@@ -46,13 +46,9 @@ def lower_bound(
     if check_count("size", size) > length(members):
         raise ValueError(f"cannot choose {size} decisions from {length(members)} candidates")
     if count * length(members) > LARGEST:
-        raise ValueError(
-            f"{length(members)} candidates times {count} states is more than the limit of {LARGEST:,}"
-        )
+        raise ValueError(f"{length(members)} candidates times {count} states is more than the limit of {LARGEST:,}")
     with reporting(problem):
-        job = Solver(
-            problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)
-        ).job
+        job = Solver(problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)).job
         if job.weights.size < count:
             raise ValueError(f"{count} states of this size do not fit in the working set; pass fewer")
         regrets = _regrets(job, job.model.trace.decision.ravel(members))

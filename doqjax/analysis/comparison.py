@@ -26,16 +26,10 @@ class Comparison(dict[str, Point]):
     def _table(self) -> Any:
         numbers = self.to_frame()
         table = numbers[[]].copy()
-        for name, scale, sign in [
-            ("mean_utility", 1, ""),
-            ("mean_regret", 1, ""),
-            ("relative_loss", 100, "%"),
-        ]:
+        for name, scale, sign in [("mean_utility", 1, ""), ("mean_regret", 1, ""), ("relative_loss", 100, "%")]:
             if name in numbers:
                 pairs = scale * numbers[[name, name + "_error"]].to_numpy()
-                table[name.replace("_", " ")] = [
-                    f"{mean:.5g}{sign} ± {error:.2g}{sign}" for mean, error in pairs
-                ]
+                table[name.replace("_", " ")] = [f"{mean:.5g}{sign} ± {error:.2g}{sign}" for mean, error in pairs]
         return table
 
     def __repr__(self) -> str:

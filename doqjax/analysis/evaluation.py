@@ -65,9 +65,7 @@ def evaluate(
     elif samples is not None:
         raise ValueError("samples is the number of draws from a sampler; slice an array of states instead")
     if quantizer.observes and observations is None:
-        raise ValueError(
-            "this quantizer encodes observations: pass observations=, row by row with the states"
-        )
+        raise ValueError("this quantizer encodes observations: pass observations=, row by row with the states")
     if observations is not None and callable(states):
         raise ValueError("observations need arrays that match row by row, not a sampler")
 
@@ -85,9 +83,7 @@ def evaluate(
     link = None if link is None else check_link(link, len(quantizer))
 
     with reporting(scored), np.errstate(all="ignore"):
-        judge = _Judge(
-            quantizer, scored, model, source, seen if observations is not None else None, link, programs
-        )
+        judge = _Judge(quantizer, scored, model, source, seen if observations is not None else None, link, programs)
         fields = judge.report()
 
     # A derivative misses the states that cross between cells, unless they lose nothing by crossing.
@@ -95,9 +91,7 @@ def evaluate(
     seamless = isinstance(quantizer.encoder, BestUtility) and problem is link is observations is None
     for name in fields.keys() - {"optimal_utility", "limit", "null_states"}:
         if name.endswith("_error") or name == "regret_quantiles":
-            fields[name] = refuse(
-                fields[name], (encoder_reads, model, link, source.data), f"a report's {name}"
-            )
+            fields[name] = refuse(fields[name], (encoder_reads, model, link, source.data), f"a report's {name}")
         elif not seamless or name in ("shares", "entropy", "metrics"):
             reason = f"this report's {name}, which changes as states cross between cells"
             fields[name] = refuse(fields[name], encoder_reads, reason)
@@ -146,9 +140,7 @@ def _score_block(mapper: Callable[..., Tree], scoring: _Scoring, block: Tree) ->
         return results | {"best": optimal_scores(model, search, states, None)}
     optima = solve(*held((model, search, states)))
     traced = mapper is _differentiably
-    return results | {
-        "best": optimal_scores(model, search, states, optima.decisions) if traced else optima.best
-    }
+    return results | {"best": optimal_scores(model, search, states, optima.decisions) if traced else optima.best}
 
 
 def _differentiably(function: Callable[..., Tree], *blocks: Tree) -> Tree:
@@ -177,34 +169,29 @@ class _Judge:
         self.quantizer, self.model, self.source, self.seen = quantizer, model, source, seen
         self.averages: dict[Any, Average] = collections.defaultdict(Average)
         self.metrics: dict[str, Average] = collections.defaultdict(Average)
-        self.null_states, self.loss_samples, self.regrets = 0, 0, []  # type: ignore[var-annotated]
+        self.regrets: list[tuple[Any, Any]] = []  # A sample of them, with weights.
+        self.null_states, self.loss_samples = 0, 0
         members = problem.members
         self.shape = working_shape(model, source, 2**10 if model.trace.black_box else 2**14)
         self.search = Search(None, None, 0, 0, "closed")
         if model.trace.optimum_returns != "decision" or members is not None:
             self.sample = self._sample()
             self.blocks = in_blocks(source, self.sample[0], self.shape)
-            self.search = plan_search(
-                *held((model, members, self.blocks)), np.int32(0), *((12, 32) if model.trace.black_box else (60, 1024))
-            )
+            self.search = plan_search(held(model), held(members), held(self.blocks), np.int32(0))
         cheap = self.search.kind == "closed" or self.search.valued
         cheap |= members is not None and length(members) * source.count <= max(
             2**28, 16 * len(quantizer) * source.count
         )
-        self.scoring = _Scoring(
-            model, quantizer.codebook.decisions, link, metrics, self.search if cheap else None
-        )
+        self.scoring = _Scoring(model, quantizer.codebook.decisions, link, metrics, self.search if cheap else None)
 
     def _sample(self) -> tuple[Tree, Tree, Any]:
         states, weights, rows = self.source.draw(self.shape[0] * self.shape[1])
-        return states, states if self.seen is None else in_working_precision(gather(self.seen.data, rows)), weights
+        return (states, states if self.seen is None else in_working_precision(gather(self.seen.data, rows)), weights)
 
     def _score(self, states: Tree, inputs: Tree, first: int) -> tuple[Any, dict[Any, Any]]:
         cells = self.quantizer.cells(inputs, first)
         function = _SCORE_BLOCK[is_concrete(self.scoring, states)]
-        results = jax.tree.map(
-            readable, map_states(function, self.model.block, self.scoring, (states, cells))
-        )
+        results = jax.tree.map(readable, map_states(function, self.model.block, self.scoring, (states, cells)))
         score = results["score"]
         if is_concrete(found := library(score).isnan(score).any()) and found:
             row = first + int(library(score).isnan(score).argmax())
@@ -232,25 +219,20 @@ class _Judge:
         self.averages["squared"].add(regret * regret, weights)
         share = max(1, 2**16 * len(score) // self.source.count) if self.scoring.search else len(score)
         rows = (
-            np.random.default_rng(0).integers(len(score), size=share)
-            if share < len(score)
-            else np.arange(len(score))
+            np.random.default_rng(0).integers(len(score), size=share) if share < len(score) else np.arange(len(score))
         )
         self.regrets.append(
-            (
-                gather(held(regret), rows),
-                np.ones(len(rows)) if weights is None else gather(held(weights), rows),
-            )
+            (gather(held(regret), rows), np.ones(len(rows)) if weights is None else gather(held(weights), rows))
         )
 
     def report(self) -> dict[str, Any]:
-        source, size, sent = self.source, len(self.quantizer), 0
+        source, size, sent = self.source, len(self.quantizer), np.zeros(len(self.quantizer))
         with progress_bar("evaluating", source.count) as bar:
             for rows, states in source.chunks():
                 weights = None if source.weights is None else source.weights[rows]
                 inputs = states if self.seen is None else self.seen.part(rows)
                 cells, results = self._score(states, inputs, rows.start)
-                sent += _count(cells, weights, size)
+                sent = sent + _count(cells, weights, size)
                 self.averages["utility"].add(self._utility(results["score"]), weights)
                 for name, values in results["metrics"].items():
                     self.metrics[name].add(values, weights)
@@ -264,12 +246,12 @@ class _Judge:
         self.loss_samples = source.count
         if not self.scoring.search:
             self._search_sample()
-        return self._fields(sent / sent.sum())  # type: ignore[attr-defined]
+        return self._fields(sent / sent.sum())
 
     def _search_sample(self) -> None:
         states, inputs, weights = self.sample
         own = self.model.trace.decision.ravel(held(self.quantizer.decisions))
-        found, best = search_hard(*held((self.model, self.search, self.blocks)), own)
+        found, best = search_hard(held(self.model), held(self.search), held(self.blocks), own)
         if not is_concrete(self.model, states):
             moving = optimal_scores(self.model, held(self.search), states_last(states), found)
             best += jnp.where(jnp.isfinite(best), moving - held(moving), 0)
@@ -292,8 +274,7 @@ class _Judge:
             "squared_regret": means["squared"][0],
             "relative_loss": means["relative"][0],
             "relative_loss_error": means["relative"][1],
-            "utility_loss": means["regret"][0]
-            / xp.where(xp.isnan(held(means["relative"][0])), np.nan, abs(optimal)),
+            "utility_loss": means["regret"][0] / xp.where(xp.isnan(held(means["relative"][0])), np.nan, abs(optimal)),
             "regret_quantiles": quantiles(regrets, weights, QUANTILES),
             "shares": shares,
             "entropy": (shares * xp.log2(1 / xp.where(shares > 0, shares, 1))).sum(),
@@ -315,6 +296,4 @@ def _count(cells: Any, weights: Any, size: int) -> Any:
 @functools.partial(jax.jit, static_argnums=2)
 def _count_on_devices(cells: Array, weights: Array | None, size: int) -> Array:
     # One sum for each cell: adding states one by one would stall at 2**24 in float32.
-    return jax.lax.map(
-        lambda k: ((cells == k) * (1.0 if weights is None else weights)).sum(), jnp.arange(size)
-    )
+    return jax.lax.map(lambda k: ((cells == k) * (1.0 if weights is None else weights)).sum(), jnp.arange(size))

@@ -57,9 +57,7 @@ class Report:
 
     def loss(self, objective: str) -> Any:
         """What a design for this objective makes small."""
-        return {"mean": self.mean_regret, "relative": self.relative_loss, "squared": self.squared_regret}[
-            objective
-        ]
+        return {"mean": self.mean_regret, "relative": self.relative_loss, "squared": self.squared_regret}[objective]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain numbers and lists for JSON, with None for a value that is not finite."""
@@ -78,8 +76,7 @@ class Report:
         rows = [
             (
                 "states",
-                f"{self.samples:,}"
-                + f", losses from {self.loss_samples:,}" * (self.loss_samples < self.samples),
+                f"{self.samples:,}" + f", losses from {self.loss_samples:,}" * (self.loss_samples < self.samples),
             ),
             ("mean utility", f"{self.mean_utility:.6g} ± {self.mean_utility_error:.2g}"),
             ("optimal utility", f"{self.optimal_utility:.6g}"),
@@ -94,16 +91,11 @@ class Report:
             if self.null_states:
                 rows += [("states with U = 0", f"{int(self.null_states):,}, left out of the relative loss")]
         if self.constraint is not None:
-            rows += [
-                ("constraint", f"{self.constraint:.6g} ± {self.constraint_error:.2g}, limit {self.limit:g}")
-            ]
+            rows += [("constraint", f"{self.constraint:.6g} ± {self.constraint_error:.2g}, limit {self.limit:g}")]
         rows += [(name, f"{value:.6g}") for name, value in self.metrics.items()]
         return [
             *rows,
-            (
-                "entropy",
-                f"{self.entropy:.4g} bits, {np.count_nonzero(shares)} of {len(shares)} decisions in use",
-            ),
+            ("entropy", f"{self.entropy:.4g} bits, {np.count_nonzero(shares)} of {len(shares)} decisions in use"),
             ("cell shares", listed if len(shares) <= 16 else f"{shares.min():.3g} to {shares.max():.3g}"),
         ]
 
@@ -116,9 +108,7 @@ class Report:
         if np.ndim(self.mean_utility):
             return None
         cells = [map(html.escape, map(str, row)) for row in self._rows()]
-        return (
-            "<table>" + "".join("<tr><th>{}</th><td>{}</td></tr>".format(*row) for row in cells) + "</table>"
-        )
+        return "<table>" + "".join("<tr><th>{}</th><td>{}</td></tr>".format(*row) for row in cells) + "</table>"
 
 
 def frame(reports: dict[Any, Report], index: str) -> Any:

@@ -57,9 +57,7 @@ def _quiet_design(problem: Problem, states: Tree, size: int, **options: Any) -> 
         return design(problem, states, size, **options)
 
 
-def sweep(
-    problem: Problem, states: Tree, sizes: Iterable[int], *, test: Tree | None = None, **options: Any
-) -> Sweep:
+def sweep(problem: Problem, states: Tree, sizes: Iterable[int], *, test: Tree | None = None, **options: Any) -> Sweep:
     """Design for each size, and report on `test` or else on `states`. `options` go to `design`.
 
     Without a limit or observations, the loss on `states` never rises with size.
@@ -74,18 +72,16 @@ def sweep(
         return evaluate(quantizer, states, **seen).loss(options.get("objective", "mean"))
 
     def no_worse(larger: Quantizer, smaller: Quantizer) -> Quantizer:
+        assert larger.info and smaller.info
         # A clear gain on the working set needs no pass over all the states to confirm it.
-        if larger.info.history[-1] < 0.98 * smaller.info.history[-1] or loss(larger) <= (
-            bar := loss(smaller)
-        ):  # type: ignore[union-attr]
+        if larger.info.history[-1] < 0.98 * smaller.info.history[-1] or loss(larger) <= (bar := loss(smaller)):
             return larger
         larger = _quiet_design(problem, states, len(larger), **options | {"init": smaller})
         if loss(larger) <= bar:
             return larger
         added = take(larger.decisions, slice(len(smaller), None))
         return replace(
-            larger,
-            decisions=jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), smaller.decisions, added),
+            larger, decisions=jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), smaller.decisions, added)
         )
 
     points: dict[int, Point] = {}
@@ -94,9 +90,7 @@ def sweep(
         for size in sorted(set(sizes)):
             quantizer = _quiet_design(problem, states, size, **options)
             last = no_worse(quantizer, last) if plain and last else quantizer
-            report = (
-                evaluate(last, states, **seen) if test is None else evaluate(last, test, link=seen["link"])
-            )
+            report = evaluate(last, states, **seen) if test is None else evaluate(last, test, link=seen["link"])
             points[size] = Point(last, report)
             bar.update()
     return Sweep(points[size] for size in sizes)
@@ -140,9 +134,7 @@ def smallest(
         if loss <= relative_loss:
             enough = quantizer
         elif size == largest:
-            raise ValueError(
-                f"no size up to {size} loses {relative_loss:g} or less; {size} decisions lose {loss:g}"
-            )
+            raise ValueError(f"no size up to {size} loses {relative_loss:g} or less; {size} decisions lose {loss:g}")
         else:
             too_small = size
         size = min(2 * size, largest) if enough is None else (too_small + len(enough)) // 2

@@ -40,7 +40,7 @@ class BlackBox:
         if self.failure is None:
             x, g, problem = structure.unflatten(row[0] for row in rows)
             utility = problem.bind(self.definition.utility)
-            pair = jax.tree.structure((x, g))
+            pair: Any = jax.tree.structure((x, g))
             try:
                 for row, parts in enumerate(zip(*rows[: pair.num_leaves], strict=True)):
                     x, g = pair.unflatten(parts)

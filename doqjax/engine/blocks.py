@@ -72,10 +72,9 @@ def per_state(function: Callable[..., Tree], *blocks: Tree) -> Tree:
 
     leaves = jax.vmap(one, in_axes=-1, out_axes=-1)(*blocks)
     shapes, structure = jax.tree.flatten(outputs[0])
-    return structure.unflatten(
-        jnp.stack(leaf).reshape(*shape.shape, -1) if isinstance(leaf, list) else leaf
-        for leaf, shape in zip(leaves, shapes, strict=True)
-    )
+    pairs = zip(leaves, shapes, strict=True)
+    whole = [jnp.stack(leaf).reshape(*shape.shape, -1) if isinstance(leaf, list) else leaf for leaf, shape in pairs]
+    return jax.tree.unflatten(structure, whole)
 
 
 def table(value: Callable[[Tree, Tree], Array], decisions: Tree, block: Tree) -> Array:
@@ -170,14 +169,10 @@ def cell_sums(values: Array, cells: Array, size: int) -> Array:
 
 def pick(tree: Tree, index: Any) -> Tree:
     """Row `index` of each leaf. Plain indexing would compile code to wrap negative indices too."""
-    return jax.tree.map(
-        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree
-    )
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), tree)
 
 
 def put(tree: Tree, row: Tree, index: Any) -> Tree:
     """Each leaf with row `index` replaced."""
-    update = functools.partial(
-        lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False
-    )
+    update = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
     return jax.tree.map(update, tree, row)

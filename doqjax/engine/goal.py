@@ -37,7 +37,7 @@ def is_null(model: Model, best: Any) -> Any:
 @pytree
 class Goal:
     objective: str = static()
-    unit: Array  # A typical regret, as a score.
+    unit: Any  # A typical regret, as a score.
     link: Array | None = None
     cost: Program | None = None  # cost(x, g), which is paid for at `price`.
     price: Any = 0.0

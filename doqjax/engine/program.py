@@ -82,7 +82,7 @@ class Program:
     constants: list[Any]
 
     def __call__(self, *args: Tree) -> Tree:
-        inputs = self.code.jaxpr.invars[-len(jax.tree.leaves(args)) :]
+        inputs: list[Any] = self.code.jaxpr.invars[-len(jax.tree.leaves(args)) :]
         leaves = [
             leaf if (leaf.shape, leaf.dtype) == (var.aval.shape, var.aval.dtype) else _cast(leaf, var.aval)
             for leaf, var in zip(jax.tree.leaves(args), inputs, strict=True)

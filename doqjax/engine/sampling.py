@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-
 FEW_DIMENSIONS = 4
 """Above this, the states' tails get no cells of their own, and no special place in a block."""
 

@@ -159,10 +159,7 @@ def _rule(equation: Any) -> Callable[..., Any] | None:
         return np.frompyfunc(functools.partial(_elementwise, equation), len(equation.invars), 1)
     if name == "reduce_sum" or name in _REDUCTIONS:
         return lambda x: _reduce(name, x, params["axes"], shape)
-    if (
-        name == "dot_general"
-        and len({atom.aval.dtype for atom in [*equation.invars, *equation.outvars]}) == 1
-    ):
+    if name == "dot_general" and len({atom.aval.dtype for atom in [*equation.invars, *equation.outvars]}) == 1:
         summed = math.prod(equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
         if summed * math.prod(shape) <= LARGEST:
             return lambda a, b: _dot(a, b, params["dimension_numbers"]).reshape(shape)
@@ -172,12 +169,8 @@ def _rule(equation: Any) -> Callable[..., Any] | None:
     if name == "slice":
         steps = params["strides"] or [1] * len(shape)
         return lambda x: x[tuple(map(slice, params["start_indices"], params["limit_indices"], steps))]
-    if name == "pad" and all(
-        low >= 0 and high >= 0 and not gap for low, high, gap in params["padding_config"]
-    ):
-        return lambda x, fill: np.pad(
-            x, [c[:2] for c in params["padding_config"]], constant_values=fill.item()
-        )
+    if name == "pad" and all(low >= 0 and high >= 0 and not gap for low, high, gap in params["padding_config"]):
+        return lambda x, fill: np.pad(x, [c[:2] for c in params["padding_config"]], constant_values=fill.item())
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return lambda x: x.reshape(shape)
     return {
@@ -198,7 +191,7 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> li
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        avals = [atom.aval for atom in [*equation.invars, *equation.outvars]]
+        avals: list[Any] = [atom.aval for atom in [*equation.invars, *equation.outvars]]
         small = all(0 < aval.size <= LARGEST and isinstance(aval.dtype, np.dtype) for aval in avals)
         if equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]

@@ -14,17 +14,7 @@ from doqjax.engine.blocks import padded, states_first, states_last
 from doqjax.engine.model import Layout
 from doqjax.engine.sampling import shuffle, with_rare_states
 from doqjax.problem import Problem
-from doqjax.trees import (
-    Tree,
-    array_library,
-    as_arrays,
-    describe,
-    held,
-    is_concrete,
-    length,
-    take,
-    working_dtype,
-)
+from doqjax.trees import Tree, array_library, as_arrays, describe, held, is_concrete, length, take, working_dtype
 
 CHUNK = 2**23
 """Numbers that are read from the host, or drawn from a sampler, at once."""
@@ -172,9 +162,7 @@ class States:
             rows = slice(first, min(first + step, self.count))
             yield (
                 rows,
-                self._checked(self._draw(index + 1, rows.stop - first), first)
-                if self.sampler
-                else self.part(rows),
+                self._checked(self._draw(index + 1, rows.stop - first), first) if self.sampler else self.part(rows),
             )
 
     def part(self, rows: slice) -> Tree:
@@ -262,9 +250,7 @@ def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree,
             return jax.tree.map(put, results, run(shared, states, first))
 
         shapes = run.eval_shape(shared, states, jnp.minimum(0, 0))
-        return lax.fori_loop(
-            0, steps, fill, jax.tree.map(lambda s: jnp.empty((count, *s.shape[1:]), s.dtype), shapes)
-        )
+        return lax.fori_loop(0, steps, fill, jax.tree.map(lambda s: jnp.empty((count, *s.shape[1:]), s.dtype), shapes))
 
     mesh = jax.typeof(jax.tree.leaves(states)[0]).sharding.mesh
     if mesh.size <= 1 or mesh.manual_axes or length(states) % mesh.size:
@@ -272,6 +258,6 @@ def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree,
     split = PartitionSpec(mesh.axis_names)
     if mesh.explicit_axes:
         states = jax.sharding.reshard(states, NamedSharding(mesh, split))
-    return jax.shard_map(
-        local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
-    )(shared, states)
+    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(
+        shared, states
+    )

@@ -32,9 +32,7 @@ def save(quantizer: Quantizer, path: PathLike) -> None:
         if tree is None:
             return None
         if not _is_plain(tree):
-            raise ValueError(
-                f"{name} must be made of arrays, tuples, lists and dicts with text keys to be saved"
-            )
+            raise ValueError(f"{name} must be made of arrays, tuples, lists and dicts with text keys to be saved")
         if isinstance(tree, dict):
             return {"dict": {key: pack(part, f"{name}.{key}") for key, part in tree.items()}}
         if isinstance(tree, tuple | list):
@@ -63,9 +61,7 @@ def _is_plain(tree: Tree) -> bool:
     if type(tree) is dict:
         return all(isinstance(key, str) and _is_plain(part) for key, part in tree.items())
     return (
-        all(map(_is_plain, tree))
-        if type(tree) in (tuple, list)
-        else tree is None or jax.tree_util.all_leaves([tree])
+        all(map(_is_plain, tree)) if type(tree) in (tuple, list) else tree is None or jax.tree_util.all_leaves([tree])
     )
 
 
@@ -101,20 +97,14 @@ def _describe_encoder(encoder: Any) -> tuple[dict[str, Any], dict[str, Tree]]:
     module, name = encoder.module, type(encoder.module).__name__
     built_in = type(module).__module__ == "doqjax.neural.modules"
     shape = (
-        {"name": name, "outputs": module.outputs, "width": module.width, "depth": module.depth}
-        if built_in
-        else None
+        {"name": name, "outputs": module.outputs, "width": module.width, "depth": module.depth} if built_in else None
     )
     description = {"kind": "network", "module": shape, "reads_features": encoder.needs_model}
     return description, {"params": encoder.params, "scaling": dataclasses.asdict(encoder.scaling)}
 
 
 def load(
-    path: PathLike,
-    *,
-    problem: Problem | None = None,
-    module: Any = None,
-    cost: Callable[..., Any] | None = None,
+    path: PathLike, *, problem: Problem | None = None, module: Any = None, cost: Callable[..., Any] | None = None
 ) -> Quantizer:
     """Read a saved quantizer. A file holds no code, so to encode it needs back whatever code was yours.
 
@@ -131,20 +121,10 @@ def load(
                 raise ValueError(f"its format is {header['format']!r}")
             newer = header["version"] > VERSION
             saved = None if newer else _read(header, archive, module)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole doqjax quantizer file: {error}") from error
     if saved is None:
-        raise ValueError(
-            f"{path} has format version {header['version']}, newer than {VERSION}: upgrade doqjax"
-        )
+        raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade doqjax")
 
     problem = problem or saved.problem
     quantizer = replace(saved, problem=problem, decisions=Quantizer(problem, saved.decisions).decisions)
@@ -181,16 +161,12 @@ def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer:
 def _build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: Any) -> Encoder:
     kind = description["kind"]
     if kind == "priced":
-        goal = Goal(
-            description["objective"], arrays.pop("unit"), arrays.pop("link"), None, arrays.pop("price")
-        )
+        goal = Goal(description["objective"], arrays.pop("unit"), arrays.pop("link"), None, arrays.pop("price"))
         return Priced(goal, **arrays, lacks_cost=description["own_cost"])
     if kind != "network":
-        return {"best": BestUtility, "nearest": Nearest}[kind](**arrays)  # type: ignore[no-any-return]
+        return {"best": BestUtility, "nearest": Nearest}[kind](**arrays)
     from doqjax.neural.modules import Gated, Learned, Logistic, Scaling  # flax is slow to import.
 
     if shape := description["module"]:
-        module = {"Gated": Gated, "Logistic": Logistic}[shape["name"]](
-            shape["outputs"], shape["width"], shape["depth"]
-        )
+        module = {"Gated": Gated, "Logistic": Logistic}[shape["name"]](shape["outputs"], shape["width"], shape["depth"])
     return Learned(arrays["params"], Scaling(**arrays["scaling"]), module, description["reads_features"])

@@ -43,11 +43,9 @@ def export(quantizer: Quantizer, path: PathLike, *, state: Tree | None = None) -
                 raise ValueError(f"MATLAB cannot name a variable {wrong[0]!r}")
             scipy.io.savemat(file, parts, oned_as="column")
         elif len(parts) == 1:
-            np.save(file, *parts.values())
+            np.save(file, next(iter(parts.values())))
         else:
-            np.save(
-                file, np.rec.fromarrays(parts.values(), [(k, v.dtype, v.shape[1:]) for k, v in parts.items()])
-            )
+            np.save(file, np.rec.fromarrays(parts.values(), [(k, v.dtype, v.shape[1:]) for k, v in parts.items()]))
 
 
 def _write_csv(file: IO[bytes], parts: dict[str, np.ndarray]) -> None:
@@ -58,9 +56,7 @@ def _write_csv(file: IO[bytes], parts: dict[str, np.ndarray]) -> None:
         for at in np.ndindex(values.shape[1:]):
             label, column = "_".join([name, *map(str, at)]), values[:, *at]
             is_complex = np.iscomplexobj(column)
-            columns |= (
-                {f"{label}_re": column.real, f"{label}_im": column.imag} if is_complex else {label: column}
-            )
+            columns |= {f"{label}_re": column.real, f"{label}_im": column.imag} if is_complex else {label: column}
     pandas.DataFrame(columns).to_csv(file, index=False)
 
 
@@ -70,11 +66,9 @@ def _encoder(quantizer: Quantizer, state: Tree | None) -> bytearray:
         raise ValueError("this quantizer has seen no states: pass an example of one as state=")
     model = quantizer.model(layout) if quantizer.encoder.needs_model else None
     if model and model.trace.black_box:
-        raise ValueError(
-            "an encoder that calls a black box cannot be exported; export learn(quantizer, states)"
-        )
+        raise ValueError("an encoder that calls a black box cannot be exported; export learn(quantizer, states)")
     shared = (quantizer.encoder, model, quantizer.codebook)
     (count,) = jax.export.symbolic_shape("n")
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), layout.tree)
-    encode = jax.jit(lambda states: encode_block(shared, states_last(states)))  # type: ignore[arg-type]
+    encode = jax.jit(lambda states: encode_block(shared, states_last(states)))
     return jax.export.export(encode, platforms=["cpu", "cuda", "tpu"])(shapes).serialize()

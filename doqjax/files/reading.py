@@ -15,12 +15,7 @@ from doqjax.files.safety import PathLike, check_size, open_npz
 
 TEXT = (".csv", ".tsv", ".txt", ".dat")
 BINARY = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".hdf")
-_MATLAB_NUMBERS = (
-    "double",
-    "single",
-    "logical",
-    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
-)
+_MATLAB_NUMBERS = ("double", "single", "logical", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 
 
 def read_states(
@@ -53,9 +48,7 @@ def read_states(
         else:
             states = {".npy": _npy, ".npz": _npz, ".mat": _matlab}.get(suffix, _hdf5)(path, variable)
         if states.dtype.kind not in "biufc" or states.ndim == 0 or states.size == 0:
-            raise ValueError(
-                f"expected an array of numbers, found shape {states.shape} and type {states.dtype}"
-            )
+            raise ValueError(f"expected an array of numbers, found shape {states.shape} and type {states.dtype}")
         states = _samples_first(states.astype(states.dtype.newbyteorder("="), copy=False), sample_axis)
         return states if fold is None else _fold(states, fold, times)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
@@ -78,9 +71,7 @@ def _choose(shapes: dict[str, tuple[int, ...]], variable: Any) -> str:
 
 
 def _npy(path: PathLike, variable: Any) -> np.ndarray:
-    return np.array(
-        np.lib.format.open_memmap(path, "r")
-    )  # Mapping checks the header against the file's size.
+    return np.array(np.lib.format.open_memmap(path, "r"))  # Mapping checks the header against the file's size.
 
 
 def _npz(path: PathLike, variable: Any) -> np.ndarray:
@@ -89,11 +80,7 @@ def _npz(path: PathLike, variable: Any) -> np.ndarray:
         for member in archive.zip.namelist():
             with archive.zip.open(member) as file:
                 version = np.lib.format.read_magic(file)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if version == (1, 0)
-                    else np.lib.format.read_array_header_2_0
-                )
+                read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
                 shape, _, dtype = read(file)
             check_size(path, math.prod(shape) * dtype.itemsize)
             if dtype.kind in "biufc":
@@ -127,11 +114,7 @@ def _hdf5(path: PathLike, variable: Any) -> np.ndarray:
         kind = node.attrs.get("MATLAB_class")
         numbers = node.dtype.kind in "biufc" or node.dtype.names in (("real", "imag"), ("re", "im"))
         # A dataset may point into other files, which a reader of this one must not open.
-        if (
-            numbers
-            and kind != b"char"
-            and not (node.external or node.is_virtual or "MATLAB_empty" in node.attrs)
-        ):
+        if numbers and kind != b"char" and not (node.external or node.is_virtual or "MATLAB_empty" in node.attrs):
             shapes[name] = node.shape if kind is None else node.shape[::-1]
 
     with h5py.File(path, "r") as file:

@@ -13,10 +13,12 @@ import pandas
 from doqjax.files.safety import PathLike
 
 _REAL = r"(\d+(\.\d*|,\d+)?|[.,]\d+)(e[-+]?\d+)?"
-_NUMBER = re.compile(rf"\(?[-+−]?({_REAL}([ij]| ?[-+−] ?{_REAL}[ij])?|nan|inf)\)?", re.IGNORECASE)
+_COMPLEX = rf"[-+−]?{_REAL}( ?[-+−] ?{_REAL})?[ij]"
+_NUMBER = re.compile(rf"[-+−]?({_REAL}|nan|inf)|{_COMPLEX}|\({_COMPLEX}\)", re.IGNORECASE)
+_COMMENT = r"#(?![A-Z/0]+[!?]|N/A|$)"  # A spreadsheet's errors start with # too.
 _STARTS = re.compile(r"\(?[-+−$€£]?[.,]?\d")
 _DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+|\d:\d\d|^\d{4}-\d\d$|\d\W[^\W\d]{3,}\W+\d")
-_LABEL = re.compile(r"|#|unnamed: 0|index|idx|id|row|sample|date|day|time|datetime|timestamp", re.IGNORECASE)
+_LABEL = re.compile(r"#|unnamed: 0|index|idx|id|row|sample|date|day|time|datetime|timestamp", re.IGNORECASE)
 _SUMMARY = re.compile(r"\W*(grand total|totals?|sum|mean|average)\W*", re.IGNORECASE)
 
 Rows = list[tuple[int, list[str]]]
@@ -49,9 +51,7 @@ def _separator(lines: list[str]) -> str:
         rows = [row for _, row in _split(body[len(body) // 4 :], separator)]
         numbers = [row for row in rows if len(row) > 1 and any(map(_is_number, row))]
         if separator == " ":
-            numbers = [
-                row for row in numbers if all(_is_number(c) or _DATE.match(c) and "," not in c for c in row)
-            ]
+            numbers = [row for row in numbers if all(_is_number(c) or _DATE.match(c) and "," not in c for c in row)]
         if 2 * len(numbers) > len(rows):
             return separator
     return ";"
@@ -59,62 +59,63 @@ def _separator(lines: list[str]) -> str:
 
 def _find_table(lines: list[str], header: bool | None) -> _Table:
     separator = _separator(lines)
-    rows = [(at, row) for at, row in _split(lines, separator) if not row[0].startswith("#") or row[0] == "#"]
+    rows = [(at, row) for at, row in _split(lines, separator) if not re.match(_COMMENT, row[0])]
     data = [row for _, row in rows if any(map(_is_number, row))]
-    if not data:
-        raise ValueError("its first lines hold no table of numbers; text must be saved as UTF-8")
     body = data[len(data) // 3 :]
-    width = collections.Counter(map(len, body)).most_common(1)[0][0]
+    width = collections.Counter(map(len, body)).most_common(1)[0][0] if body else 0
     columns = list(itertools.zip_longest(*body, fillvalue=""))[:width]
-    # A column is of numbers if any cell starts like one. Those that turn out not to be are reported later.
-    numeric = [
-        i for i, cells in enumerate(columns) if any(_STARTS.match(c) and not _DATE.search(c) for c in cells)
-    ]
+    # A column is of numbers if any cell starts like one. Cells that turn out not to be are reported later.
+    numeric = [i for i, cells in enumerate(columns) if any(_STARTS.match(c) and not _DATE.search(c) for c in cells)]
     if not numeric:
-        raise ValueError("its first lines hold no column of numbers")
-    dated = [
-        i
-        for i, cells in enumerate(columns)
-        if i not in numeric and all(re.search(r"\d", c) for c in cells[:-1] or cells)
-    ]
-
-    def holds_numbers(row: list[str]) -> bool:
-        found = sum(_is_number(row[i]) for i in numeric if i < len(row))
-        named = header is not False and any(i < len(row) and not re.search(r"\d", row[i]) for i in dated)
-        return 2 * found >= len(numeric) and found > 0 and not named
-
-    first = next((index for index, (_, row) in enumerate(rows) if holds_numbers(row)), 0)
-    above = [row for _, row in rows[:first] if len(row) >= max(numeric) + 1 and row[max(numeric)]]
-    if not above and (header or (header is None and _counts_columns([row for _, row in rows[first:]]))):
+        raise ValueError("its first lines hold no table of numbers; text must be saved as UTF-8")
+    counts = [sum(_is_number(row[i]) for i in numeric if i < len(row)) for _, row in rows]
+    first = next((index for index, count in enumerate(counts) if 2 * count >= len(numeric)), 0)
+    above = [row for _, row in rows[:first] if len(row) > numeric[-1] and row[numeric[-1]]]
+    if not above and separator == "," and _one_column(body, rows[:first], header):
+        return _find_table([f'"{line.strip()}"\n' for line in lines], header)._replace(separator=";")
+    if not above and (header or (header is None and _is_header([row for _, row in rows[first:]], numeric))):
         above, first = [rows[first][1]], first + 1
     if first == len(rows):
         raise ValueError("it has a header and no rows")
-    commas = [row[i] for _, row in rows[first:] for i in numeric if i < len(row) and "," in row[i]]
+    decimal = _decimal([row[i] for _, row in rows[first:] for i in numeric if i < len(row)], separator)
+    return _Table(separator, decimal, rows[first][0], above[0] if above else [], numeric, width)
+
+
+def _one_column(body: list[list[str]], above: Rows, header: bool | None) -> bool:
+    """Whether rows such as 1,5 are numbers with a decimal comma, and not pairs of whole numbers."""
+    if not all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body):
+        return False
+    if any(len(row) == 1 or re.match(r"0\d", row[1]) for row in body):
+        return True
+    named = bool(above) and not above[-1][1][0].startswith("sep=")
+    if named and header is None:
+        raise ValueError(
+            f"{','.join(body[0])!r} may be one number under a header (pass header=True), "
+            "or two under a title (header=False)"
+        )
+    return named and bool(header)
+
+
+def _decimal(cells: list[str], separator: str) -> str:
+    commas = [cell for cell in cells if "," in cell]
     if commas and separator != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
         raise ValueError(f"{commas[0]!r} may have a decimal comma or a thousands separator: save it without")
-    if separator == "," and not above and all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body):
-        if header is None and (first > 0 or any(re.match(r"0\d", row[-1]) or len(row) == 1 for row in body)):
-            return _find_table([f'"{line.strip()}"\n' for line in lines], header)._replace(separator=";")
-    return _Table(
-        separator, "," if commas else ".", rows[first][0], above[0] if above else [], numeric, width
-    )
+    return "," if commas else "."
 
 
-def _counts_columns(rows: list[list[str]]) -> bool:
-    """Whether the first row, though of numbers, is a header: an unnamed index, or 0, 1, 2, ... over fractions."""
-    top, whole = rows[0], all(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row)
-    if not top[0] and len(rows) > 1 and rows[1][0].isdigit():
+def _is_header(rows: list[list[str]], numeric: list[int]) -> bool:
+    """Whether the first row, though of numbers, names the columns."""
+    top, corners = rows[0], [row[0] for row in rows[1:4]]
+    over_dates = not re.search(r"\d", top[0]) and corners and all(map(_DATE.search, corners))
+    over_index = not top[0] and corners in (["0", "1", "2"][: len(corners)], ["1", "2", "3"])
+    counting = any(top == [str(start + i) for i in range(len(top))] for start in (0, 1)[: len(top) - 1])
+    fractions = not all(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row)
+    if _LABEL.fullmatch(top[0]) or over_dates or over_index or (counting and fractions):
         return True
-    if not whole and top in (
-        [str(i + start) for i in range(len(top))] for start in (0, 1 if len(top) > 2 else 0)
-    ):
-        return True
-    steps = [np.diff([_to_number(cell, "," if "," in cell else ".") for cell in row]) for row in rows[:3]]
+    steps = [np.diff([_to_number(row[i].replace(",", "."), ".") for i in numeric if i < len(row)]) for row in rows[:3]]
     even = [len(step) > 2 and step[0] != 0 and np.allclose(step, step[0]) for step in steps]
-    if even[0] and not any(even[1:]) and len(even) > 1:
-        raise ValueError(
-            "its first row is evenly spaced, and may be a header: pass header=True or False (--header)"
-        )
+    if even[0] and len(even) > 1 and not any(even[1:]):
+        raise ValueError("its first row is evenly spaced, and may be a header: pass header=True or False (--header)")
     return False
 
 
@@ -138,15 +139,10 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
             names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
             skipinitialspace=True, low_memory=False,
         )  # fmt: skip
-    frame = (
-        frame[frame.notna().any(axis=1) & ~frame[0].astype(str).str.startswith("#")]
-        if _has_gaps(frame, table)
-        else frame
-    )
+    if frame[table.numeric[-1]].isna().any():
+        frame = frame[frame.notna().any(axis=1) & ~frame[0].astype(str).str.match(_COMMENT)]
     names = dict(enumerate(table.names))
-    labels = [
-        column for column in range(table.width) if column not in table.numeric and frame[column].notna().any()
-    ]
+    labels = [column for column in range(table.width) if column not in table.numeric and frame[column].notna().any()]
     if labels and _SUMMARY.fullmatch(str(frame[labels[0]].iloc[-1])):
         frame = frame.iloc[:-1]
     if frame[table.width].notna().any():
@@ -155,9 +151,7 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
         )
 
     if wanted is None:
-        chosen = [
-            column for column in table.numeric if not _is_label(frame[column], names.get(column), table)
-        ]
+        chosen = [column for column in table.numeric if not _is_label(frame[column], names.get(column), table)]
     elif missing := [name for name in wanted if name not in table.names]:
         raise ValueError(f"it has no column {missing[0]!r}; its columns are {table.names or 'unnamed'}")
     else:
@@ -167,20 +161,15 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
     return numbers, dates[-1] if dates else None
 
 
-def _has_gaps(frame: Any, table: _Table) -> bool:
-    return bool(frame[table.numeric[-1]].isna().any())
-
-
 def _is_label(cells: Any, name: str | None, table: _Table) -> bool:
     """Whether a leading column of numbers only names or counts the rows."""
     if cells.name == table.numeric[-1] or cells.name > 1:
         return False
-    counts = (
-        len(cells) >= 5
-        and cells.name == 0
-        and (pandas.to_numeric(cells, errors="coerce").diff()[1:] == 1).all()
-    )
-    return bool(counts or (name is not None and _LABEL.fullmatch(name)))
+    if name and _LABEL.fullmatch(name):
+        return True
+    steps = pandas.to_numeric(cells, errors="coerce").diff().iloc[1:]
+    unnamed = name == "" and ((steps > 0).all() or (steps % 1 == 0).all())
+    return cells.name == 0 and bool(unnamed or (len(cells) >= 5 and (steps == 1).all()))
 
 
 def _numbers(cells: Any, name: str | None, table: _Table) -> np.ndarray:

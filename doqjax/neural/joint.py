@@ -26,9 +26,7 @@ def _cells(module: Any, params: Tree, inputs: Any) -> Any:
     return jax.lax.map(lambda block: apply(module, params, block).argmax(-1), inputs)
 
 
-def design_jointly(
-    method: Method, job: Job, start: Any, seen: Tree, uncertain: bool
-) -> tuple[State, Learned]:
+def design_jointly(method: Method, job: Job, start: Any, seen: Tree, uncertain: bool) -> tuple[State, Learned]:
     """`seen` is what the encoder sees of `job.states`; if `uncertain`, that does not settle the utilities."""
     if not is_concrete(job, seen):
         raise ValueError("a design with a learned encoder cannot run under jit, vmap or grad")
@@ -62,8 +60,6 @@ def design_jointly(
     params = refit(params, state, CHOOSING, Adam(max_steps=1000))
     while not state.done:
         params = refit(params, state, task, Adam(max_steps=200, learning_rate=0.003))
-        state = alternating.update(
-            job, state, _cells(module, params, inputs.reshape(job.blocks, job.width, -1))
-        )
+        state = alternating.update(job, state, _cells(module, params, inputs.reshape(job.blocks, job.width, -1)))
     params = refit(params, state, task, Adam(max_steps=1000, learning_rate=0.003))
     return state, Learned(params, scaling, module, False)

@@ -44,9 +44,7 @@ class QuantizerLayer(nn.Module):
 
     def _scores(self, states: Tree) -> tuple[Model, Array]:
         model, decisions = model_of(self.problem, Layout.of(states, 1)), self.decisions()
-        return model, jax.vmap(lambda g: jax.vmap(model.score, (0, None))(decisions, model.features(g)))(
-            states
-        )
+        return model, jax.vmap(lambda g: jax.vmap(model.score, (0, None))(decisions, model.features(g)))(states)
 
     def weights(self, inputs: Tree) -> Array:
         """Shape (n, M): each decision's share in each input."""
@@ -64,9 +62,7 @@ class QuantizerLayer(nn.Module):
     def __call__(self, inputs: Tree) -> Tree:
         """Each input's decision: the chosen one, or when soft a weighted mean."""
         weights = self.weights(inputs)
-        return jax.tree.map(
-            lambda leaf: jnp.tensordot(weights, leaf, 1, precision="highest"), self.decisions()
-        )
+        return jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1, precision="highest"), self.decisions())
 
     def utility(self, inputs: Tree, states: Tree) -> Array:
         """Shape (n,): the utility on the true `states` of what `inputs` choose, averaged by `weights`."""

@@ -82,13 +82,8 @@ def learn(
     inputs = scaling(rows)
     module = module or default_module(inputs.shape[1], size)
     params = initialize(module, inputs.shape[1], size, seed)
-    if regrets.ndim == 1:
-        regrets = _CERTAIN * (regrets[:, None] != np.arange(size))
-    else:
-        regrets = soften(regrets)
-    params = train(
-        trainer or Adam(), module, CHOOSING, params, (inputs, regrets.astype(working_dtype())), seed
-    )
+    regrets = _CERTAIN * (regrets[:, None] != np.arange(size)) if regrets.ndim == 1 else soften(regrets)
+    params = train(trainer or Adam(), module, CHOOSING, params, (inputs, regrets.astype(working_dtype())), seed)
     encoder = Learned(params, scaling, module, from_features)
     return replace(quantizer, encoder=encoder, inputs=source.layout)
 
@@ -97,9 +92,7 @@ def soften(utilities: np.ndarray) -> np.ndarray:
     """Regrets in units of about the typical gap between the two best decisions."""
     utilities = np.asarray(utilities, float)
     with np.errstate(invalid="ignore"):
-        regrets = np.nan_to_num(
-            np.fmax.reduce(utilities, 1, keepdims=True) - utilities, nan=np.inf, posinf=np.inf
-        )
+        regrets = np.nan_to_num(np.fmax.reduce(utilities, 1, keepdims=True) - utilities, nan=np.inf, posinf=np.inf)
     gaps = np.where(regrets > 0, regrets, np.inf).min(1)
     gaps = gaps[gaps < np.inf]
     return np.minimum(regrets / (1.5 * np.median(gaps) if len(gaps) else 1), 1e3)

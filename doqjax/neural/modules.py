@@ -52,9 +52,7 @@ class Logistic(nn.Module):
 
 
 def default_module(inputs: int, outputs: int) -> Gated:
-    return Gated(
-        outputs, 32 if inputs <= 24 and outputs <= 16 else 64 if max(inputs, outputs) <= 256 else 128
-    )
+    return Gated(outputs, 32 if inputs <= 24 and outputs <= 16 else 64 if max(inputs, outputs) <= 256 else 128)
 
 
 def flatten(states: Tree) -> Any:
@@ -73,10 +71,10 @@ def flatten(states: Tree) -> Any:
 class Scaling:
     """Makes inputs of about size 1 whatever their units. A column that is never negative gains its logarithm."""
 
-    logged: Array  # Those columns' indices.
-    floor: Array  # What stands in for 0 in them.
-    centre: Array
-    spread: Array
+    logged: Any  # Those columns' indices.
+    floor: Any  # What stands in for 0 in them.
+    centre: Any
+    spread: Any
 
     @staticmethod
     def fit(rows: np.ndarray, logs: bool = True) -> "Scaling":
@@ -88,7 +86,7 @@ class Scaling:
         low, centre, high = np.quantile(columns, [0.1, 0.5, 0.9], axis=0)
         spread = np.where(high > low, (high - low) / 2.5, abs(columns - centre).max(0))
         numbers = (floor, centre, np.where(spread > 0, spread, np.inf))
-        return Scaling(logged.astype(np.int32), *(array.astype(working_dtype()) for array in numbers))  # type: ignore[arg-type]
+        return Scaling(logged.astype(np.int32), *(array.astype(working_dtype()) for array in numbers))
 
     def __call__(self, rows: Any) -> Any:
         xp = array_library(self, rows)

@@ -33,44 +33,28 @@ def fit_utility(
     columns = {"decisions": decisions, "states": states, "utilities": utilities}
     logs = {name: States(None, column, name=name) for name, column in columns.items()}
     if len({log.count for log in logs.values()}) > 1:
-        raise ValueError(
-            "the logs differ in length: " + ", ".join(f"{log.count} {name}" for name, log in logs.items())
-        )
+        raise ValueError("the logs differ in length: " + ", ".join(f"{log.count} {name}" for name, log in logs.items()))
     decisions, states, utilities = (jax.device_get(log.part(slice(0, log.count))) for log in logs.values())
     if np.size(utilities) != length(states) or np.iscomplexobj(utilities):
-        raise ValueError(
-            f"expected one real utility in each row of the logs, got shape {np.shape(utilities)}"
-        )
+        raise ValueError(f"expected one real utility in each row of the logs, got shape {np.shape(utilities)}")
     sketch = Problem(lambda x, g: 0.0, space)
     layout = Layout.of(jax.eval_shape(lambda: sketch.space.sample(jax.random.key(0))))
 
     x, g = layout.ravel(fit_decisions(sketch.space, decisions), np), flatten(states)
     values = np.asarray(utilities, float).reshape(-1, 1)
     # A decision gets no logarithms: they would magnify the fit's errors at the boundary, where optima lie.
-    scale_x, scale_g, centre, spread = (
-        Scaling.fit(x, logs=False),
-        Scaling.fit(g),
-        values.mean(),
-        values.std() or 1.0,
-    )
+    scale_x, scale_g, centre, spread = (Scaling.fit(x, logs=False), Scaling.fit(g), values.mean(), values.std() or 1.0)
     inputs, seed = np.hstack([scale_x(x), scale_g(g)]), seed_of(key)
     module = default_module(inputs.shape[1], 1)
     targets = ((values - centre) / spread).astype(working_dtype())
     trainer = trainer or Adam(max_steps=8000)
-    params = train(
-        trainer, module, FITTING, initialize(module, inputs.shape[1], 1, seed), (inputs, targets), seed
-    )
+    params = train(trainer, module, FITTING, initialize(module, inputs.shape[1], 1, seed), (inputs, targets), seed)
 
     def features(g: Tree, scale_g: Scaling) -> Array:
         return scale_g(flatten(jax.tree.map(lambda leaf: leaf[None], g))[0])
 
-    def fitted(
-        x: Tree, features: Array, network: Tree, scale_x: Scaling, centre: Array, spread: Array
-    ) -> Array:
-        return (
-            centre
-            + spread * apply(module, network, jax.numpy.concatenate([scale_x(layout.ravel(x)), features]))[0]
-        )
+    def fitted(x: Tree, features: Array, network: Tree, scale_x: Scaling, centre: Array, spread: Array) -> Array:
+        return centre + spread * apply(module, network, jax.numpy.concatenate([scale_x(layout.ravel(x)), features]))[0]
 
     numbers = {"network": params, "scale_x": scale_x, "scale_g": scale_g, "centre": centre, "spread": spread}
     shape = states.shape[1:] if hasattr(states, "shape") else None

@@ -71,22 +71,10 @@ class Adam:
     def init(self, params: Tree) -> Tree:
         return _ADAM.init(ravel_pytree(params)[0])
 
-    def stage(
-        self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any
-    ) -> Any:
+    def stage(self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
         first, stop = (self.max_steps * i // self.stages for i in (index, index + 1))
         return _descend(
-            module,
-            task,
-            self.batch,
-            params,
-            state,
-            data,
-            first,
-            stop,
-            self.max_steps,
-            self.learning_rate,
-            seed,
+            module, task, self.batch, params, state, data, first, stop, self.max_steps, self.learning_rate, seed
         )
 
 
@@ -133,16 +121,12 @@ class LevenbergMarquardt:
     def init(self, params: Tree) -> Tree:
         return np.asarray(1e-2, ravel_pytree(params)[0].dtype)
 
-    def stage(
-        self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any
-    ) -> Any:
+    def stage(self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
         return _damped_step(module, task, self.inner_steps, params, state, data)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _damped_step(
-    module: nn.Module, task: Task, inner_steps: int, params: Tree, damping: Array, data: Data
-) -> Any:
+def _damped_step(module: nn.Module, task: Task, inner_steps: int, params: Tree, damping: Array, data: Data) -> Any:
     flat, unravel = ravel_pytree(params)
 
     def residuals(flat: Array) -> Array:
@@ -163,9 +147,7 @@ Trainer = Adam | LevenbergMarquardt
 def initialize(module: nn.Module, inputs: int, outputs: int, seed: Any) -> Tree:
     params, shape = _initialize(module, inputs, seed)
     if shape.shape != (2, outputs):
-        raise ValueError(
-            f"the module must map shape (n, {inputs}) to (n, {outputs}); for n = 2 it gave {shape.shape}"
-        )
+        raise ValueError(f"the module must map shape (n, {inputs}) to (n, {outputs}); for n = 2 it gave {shape.shape}")
     return params
 
 

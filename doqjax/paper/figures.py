@@ -18,8 +18,10 @@ from doqjax.analysis.sizes import sweep
 from doqjax.designer import SpareDecisions, design
 from doqjax.files.safety import PathLike, replacing
 from doqjax.neural.learning import learn
+from doqjax.neural.training import Adam
 from doqjax.paper.sets import best_power, nested_sets
 from doqjax.quantizer import Quantizer
+from doqjax.spaces import Finite
 
 Numbers = dict[str, Any]
 
@@ -28,15 +30,12 @@ def reproduce(folder: PathLike, *, quick: bool = False) -> dict[str, Numbers]:
     """Write fig3 to fig6 as .png, with their numbers as .json. `quick` uses fewer states and sizes."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     results = {}
-    for name, draw, panels in [
-        ("fig3", _regions, 1),
-        ("fig4", _compression, 2),
-        ("fig5", _miso, 1),
-        ("fig6", _mimo, 1),
-    ]:
+    figures: dict[str, Any] = {"fig3": _regions, "fig4": _compression, "fig5": _miso, "fig6": _mimo}
+    for name, draw in figures.items():
+        panels = 2 if name == "fig4" else 1
         figure = Figure((5.5 * panels, 4.2), layout="constrained")
         with warnings.catch_warnings(action="ignore", category=SpareDecisions):
-            results[name] = draw(quick, *figure.subplots(1, panels, squeeze=False)[0])  # type: ignore[operator]
+            results[name] = draw(quick, *figure.subplots(1, panels, squeeze=False)[0])
         with replacing(Path(folder, f"{name}.png")) as file:
             figure.savefig(file, format="png", dpi=150)
         with replacing(Path(folder, f"{name}.json")) as file:
@@ -70,24 +69,21 @@ def _regions(quick: bool, ax: Axes) -> Numbers:
 
 def _compression(quick: bool, rates: Axes, losses: Axes) -> Numbers:
     train, test = _draw(channels.exponential, quick, 2)
-    sizes = [1, 2, 3, 4, 8, 12, 13, 14, 15, 16] if quick else [*range(1, 17), 20, 24, 32]
+    sizes = [1, 2, 3, 4, 8, 14, 16] if quick else [*range(1, 17), 20, 24, 32]
     numbers = {}
     for name, build in [("energy efficiency", problems.multiband_ee), ("sum-rate", problems.sum_rate)]:
-        problem = build(2, noise=1.0, max_power=5.0)  # type: ignore[operator]
+        problem = build(2, noise=1.0, max_power=5.0)
         results = sweep(problem, train, sizes, test=test, objective="relative")
         reached = [point.report.relative_loss for point in results]
         gammas = [results.compression_rate(loss) for loss in reached]
         clustered = [
-            evaluate(baselines.kmeans(problem, train, size), test).relative_loss
-            for size in ([] if quick else sizes)
+            evaluate(baselines.kmeans(problem, train, size), test).relative_loss for size in ([] if quick else sizes)
         ]
         line = rates.semilogx(100 * np.array(reached), gammas, "o-", markersize=4, label=name)[0]
         plot.loss(results, ax=losses)
         losses.lines[-1].set(color=line.get_color(), label=name)
         if clustered:
-            losses.plot(
-                sizes, 100 * np.array(clustered), "--", color=line.get_color(), label=f"{name}, k-means"
-            )
+            losses.plot(sizes, 100 * np.array(clustered), "--", color=line.get_color(), label=f"{name}, k-means")
         numbers[name] = {
             "sizes": sizes,
             "relative_loss": reached,
@@ -95,12 +91,7 @@ def _compression(quick: bool, rates: Axes, losses: Axes) -> Numbers:
             "size_for_1_percent": results.size_for(0.01),
             "kmeans_relative_loss": clustered,
         }
-    rates.set(
-        xlabel="relative loss σ (%)",
-        ylabel="γ = M(1%) / M(σ)",
-        yscale="log",
-        title="Fig. 4: compression rate",
-    )
+    rates.set(xlabel="relative loss σ (%)", ylabel="γ = M(1%) / M(σ)", yscale="log", title="Fig. 4: compression rate")
     rates.grid(True, which="both", alpha=0.3)
     losses.set_title("c = 1, noise 1 mW, at most 5 mW")
     rates.legend()
@@ -139,28 +130,30 @@ def _antennas(quick: bool, ax: Axes, rx: int, tx: int, power: float) -> Numbers:
         sums = [np.bincount(cells.encode(describe(train)), column, size) for column in train_table.T[:size]]
         return earned(np.argmax(sums, 0)[cells.encode(describe(test))])
 
+    def best_subset(size: int) -> np.ndarray:
+        chosen = np.array([Finite(sets[-1]).nearest(x) for x in design(problem, train, size).decisions])
+        return chosen[test_table[:, chosen].argmax(1)]
+
+    def learned(decisions: np.ndarray) -> Quantizer:
+        return learn(Quantizer(problem, decisions), train[:70_000], trainer=Adam(max_steps=500) if quick else None)
+
     def parts(h: np.ndarray) -> np.ndarray:
         return h.reshape(len(h), -1).view(h.real.dtype)
 
     some = sizes[-1:] if quick else sizes
     curves = {
-        "best subset": {
-            k: evaluate(design(problem, train, k), test).mean_utility for k in (sizes[:3] if quick else sizes)
-        },
+        "best subset": {k: earned(best_subset(k)) for k in (sizes[:1] if quick else sizes)},
         "nested sets, exact map": {k: earned(test_table[:, :k].argmax(1)) for k in sizes},
-        "nested sets, learned map": {
-            k: earned(learn(Quantizer(problem, sets[k - 1]), train[:70_000]).encode(test)) for k in some
-        },
-        "k-means on antenna gains": {k: clustered(lambda h: (abs(h) ** 2).sum(1), k) for k in some},
-        "k-means on entries": {k: clustered(parts, k) for k in sizes},
+        "nested sets, learned map": {k: earned(learned(sets[k - 1]).encode(test)) for k in some},
+        "k-means on antenna gains": {k: clustered(lambda h: (abs(h) ** 2).sum(1), k) for k in ([] if quick else sizes)},
+        "k-means on entries": {k: clustered(parts, k) for k in (sizes[::2] if quick else sizes)},
     }
     for (name, curve), style in zip(curves.items(), ["s-", "o-", "kx", "^--", "v--"], strict=True):
-        ax.plot(list(curve), np.array(list(curve.values())) / 1e3, style, markersize=5, label=name)
+        if curve:
+            ax.plot(list(curve), np.array(list(curve.values())) / 1e3, style, markersize=5, label=name)
     ax.set(xlabel="decisions", ylabel="mean utility (kbit/s per mW)")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(True, alpha=0.3)
     ax.legend(fontsize=8)
     readings = [] if quick else ["single", "fixed", "adaptive"]
-    return curves | {
-        "best_power": {r: best_power(whole, test[:200_000], range(8, 17), reading=r) for r in readings}
-    }
+    return curves | {"best_power": {r: best_power(whole, test[:200_000], range(8, 17), reading=r) for r in readings}}

@@ -40,9 +40,7 @@ class Alternating:
     def init(self, job: Job, start: Array | None) -> State:
         state = first_state(job, start)
         # The working set is shuffled, so its first states are random ones.
-        first = jnp.argsort(job.weights.ravel() == 0, stable=True)[
-            jnp.arange(job.capacity) % job.weights.size
-        ]
+        first = jnp.argsort(job.weights.ravel() == 0, stable=True)[jnp.arange(job.capacity) % job.weights.size]
         random = job.optima[first // job.width, :, first % job.width].T
         decisions = jnp.where(jnp.isnan(state.prices), random, job.project(state.decisions))
         return state._replace(decisions=decisions, prices=open_prices(job, job.size))

@@ -20,7 +20,7 @@ from doqjax.solvers.driver import State, first_state
 from doqjax.solvers.improving import Result, decision_adam, improve
 from doqjax.solvers.job import Job
 from doqjax.solvers.placing import place, renumber, to_drop
-from doqjax.solvers.schedule import BEST, SCRATCH, START, Round, schedule
+from doqjax.solvers.schedule import BEST, SCRATCH, START, Round, read_round, schedule
 from doqjax.trees import check_count, check_positive, where
 
 
@@ -49,7 +49,7 @@ class Annealing:
     """
 
     effort: float = 1.0
-    optimizer: optax.GradientTransformation = decision_adam()  # noqa: RUF009
+    optimizer: optax.GradientTransformation = decision_adam()
     max_steps: int | None = None
     tolerance: float = 1e-5
     working_set: int | None = None
@@ -75,15 +75,13 @@ class Annealing:
 @functools.partial(jax.jit, static_argnums=0)
 def _round(optimizer: optax.GradientTransformation, job: Job, state: State) -> State:
     agenda = state.extra
-    this = Round.read(pick(agenda.plan, agenda.row))
+    this = read_round(pick(agenda.plan, agenda.row))
     seed = noise.mix(job.seed, state.round)
 
     best = Result(state.decisions, state.prices, state.worth, state.missed, agenda.rate)
     found, steps, converged = improve(optimizer, job, this, _challenger(job, this, best, agenda, seed), seed)
     best = where((this.replaces > 0) | (found.worth > best.worth), found, best)
-    idle = jnp.where(
-        (this.replaces > 0) | (best.worth - state.worth > this.gain * abs(best.worth)), 0, agenda.idle + 1
-    )
+    idle = jnp.where((this.replaces > 0) | (best.worth - state.worth > this.gain * abs(best.worth)), 0, agenda.idle + 1)
     row = jnp.where(idle > this.patience, this.exit, agenda.row + 1)
     return State(
         *best[:4],
@@ -112,9 +110,7 @@ def _challenger(job: Job, this: Round, best: Result, agenda: Agenda, seed: Array
         prices = open_prices(job, job.size)
     else:
         # A new decision gets a short code word, so that it has a chance to win states.
-        prices = jnp.where(vacant, job.rate_price * jnp.log2(2.0 * job.size), prices) + open_prices(
-            job, job.size
-        )
+        prices = jnp.where(vacant, job.rate_price * jnp.log2(2.0 * job.size), prices) + open_prices(job, job.size)
     if job.goal.link is not None:
         decisions = renumber(job, decisions, prices, this.placing_blocks)
     if not job.model.trace.smooth:

@@ -28,14 +28,7 @@ class Totals(NamedTuple):
 def assign(job: Job, decisions: Array, prices: Array, rows: Row, blur: Blur | None = None) -> Choice:
     """Each state's cell."""
     return choose(
-        job.worth,
-        decisions.T,
-        rows,
-        prices,
-        link=job.goal.link,
-        blur=blur,
-        tile=job.model.tile,
-        used=job.size,
+        job.worth, decisions.T, rows, prices, link=job.goal.link, blur=blur, tile=job.model.tile, used=job.size
     )
 
 
@@ -90,9 +83,7 @@ def totals(
     return Totals(sums[0], sums[1], sums[2], sums[3], sums[4 : 4 + slopes], sums[-1 if linked else 0])
 
 
-def fit_cells(
-    job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any
-) -> Array:
+def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any) -> Array:
     """The best decision for each of some fixed cells, by gradient `steps` and then random `tries`."""
 
     def fixed(index: Array, _: Row) -> Choice:
@@ -106,9 +97,7 @@ def fit_cells(
     if job.model.trace.differentiable and steps is not None:
         decisions = ascent.ascend(lambda z: means(z, True), job.project, decisions, job.unit, steps)[0]
     if not job.model.trace.smooth:
-        decisions = ascent.wander(
-            lambda z: means(z, False)[0], job.project, decisions, job.unit, tries, seed
-        )[0]
+        decisions = ascent.wander(lambda z: means(z, False)[0], job.project, decisions, job.unit, tries, seed)[0]
     return decisions
 
 
@@ -116,8 +105,8 @@ def fit_cells(
 def best_for_cells(job: Job, decisions: Array, cells: Array, seed: Any) -> Array:
     """Eq. 13: the best decision for each cell, starting from the best of many. An empty cell keeps its own."""
     finite = job.search.kind == "finite"
-    candidates = job.search.anchors if finite else job.optima[0].T[: 8 if job.model.trace.black_box else 64]
-    candidates = jnp.concatenate([decisions.T, candidates])
+    others: Any = job.search.anchors if finite else job.optima[0].T[: 8 if job.model.trace.black_box else 64]
+    candidates = jnp.concatenate([decisions.T, others])
 
     def add(index: Array, sums: Array) -> Array:
         rows, weights = job.block(index)

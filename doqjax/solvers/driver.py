@@ -52,9 +52,7 @@ def first_state(job: Job, start: Array | None, extra: Tree = ()) -> State:
     prices = np.where(np.arange(job.capacity) < given.shape[1], 0, np.nan).astype(real)
     zero, no = np.zeros((), whole), np.zeros((), bool)
     history = np.full(HISTORY, np.nan, real)
-    return State(
-        decisions, prices, np.array(-np.inf, real), np.zeros_like(prices), zero, zero, no, no, history, extra
-    )
+    return State(decisions, prices, np.array(-np.inf, real), np.zeros_like(prices), zero, zero, no, no, history, extra)
 
 
 def run(update: Callable[[T], T], state: T, *inputs: Tree, label: str = "designing") -> T:

@@ -14,9 +14,7 @@ from doqjax.solvers.schedule import Round
 from doqjax.trees import where
 
 
-def decision_adam(
-    learning_rate: float = 0.05, b1: float = 0.8, b2: float = 0.95
-) -> optax.GradientTransformation:
+def decision_adam(learning_rate: float = 0.05, b1: float = 0.8, b2: float = 0.95) -> optax.GradientTransformation:
     """Adam with one step size for each decision, a row of the parameters.
 
     Adam's own step sizes, one for each coordinate, turn a step along a budget into one across it, which the
@@ -33,9 +31,7 @@ def decision_adam(
         seen = b2 * seen + 1 - b2
         return mean * lax.rsqrt(square / seen + 1e-30), (mean, square, seen)
 
-    return optax.chain(
-        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
-    )
+    return optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate))
 
 
 class Result(NamedTuple):
@@ -94,7 +90,7 @@ def improve(
         # A cell that is far from all others is much smaller than its radius, and cold steps must not leave it.
         extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.02 * radius, radius)
         reach = jnp.where((this.heat > 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
-        softly = jnp.transpose(updates) * job.unit * reach  # type: ignore[arg-type]
+        softly = jnp.transpose(updates) * job.unit * reach
         firmly = ahead + momentum
         if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.
             firmly *= jnp.minimum(1, 0.5 * radius / jnp.linalg.norm(firmly / job.unit, axis=0))
@@ -132,9 +128,7 @@ def improve(
 
     zero, nothing = jnp.zeros((), int), start._replace(worth=jnp.array(-jnp.inf, float))
     climb = ascent.Climb.at(start.decisions)._replace(rate=start.rate)
-    last = lax.while_loop(
-        busy, step, _Loop(zero, zero, climb, start.prices, optimizer.init(climb.point.T), nothing)
-    )
+    last = lax.while_loop(busy, step, _Loop(zero, zero, climb, start.prices, optimizer.init(climb.point.T), nothing))
     return last.best, last.step - 1, (last.stalled > 0) | (this.hard_steps == 0)
 
 

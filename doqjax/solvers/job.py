@@ -1,6 +1,5 @@
 """Everything that a solver needs: a bounded working set of states, with U(g) and the problem's scales."""
 
-import functools
 import warnings
 from typing import Any
 
@@ -18,7 +17,7 @@ from doqjax.engine.sampling import FEW_DIMENSIONS
 from doqjax.engine.states import Draw, States, readable
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
-from doqjax.trees import Tree, held, is_concrete, length, pytree, replace, static
+from doqjax.trees import Tree, held, is_concrete, length, pytree, replace, static, where
 
 MAX_BYTES = 2**28
 """The most that the working set's states may take."""
@@ -65,14 +64,16 @@ def working_shape(model: Model, source: States, wanted: int) -> tuple[int, int]:
     """Blocks, and states in each, to hold `wanted` states or all there are."""
     batch = min(tiling().batch, model.block, 512 if model.trace.black_box else wanted)
     spare = source.count > 10_000 and sum(source.layout.sizes) <= FEW_DIMENSIONS  # Room to repeat the tails.
-    count = min(wanted, source.count + spare * source.count // 8, max(batch, MAX_BYTES // (4 * sum(source.layout.sizes))))
+    count = min(
+        wanted, source.count + spare * source.count // 8, max(batch, MAX_BYTES // (4 * sum(source.layout.sizes)))
+    )
     blocks = -(-count // batch)
     width = -(-count // blocks)
     devices = source.mesh.size if source.mesh else 1
     return blocks, padded(-(-width // devices)) * devices
 
 
-def in_blocks(source: States, tree: Tree, shape: tuple[int, int]) -> Tree:
+def in_blocks(source: States, tree: Tree, shape: tuple[int, ...]) -> Tree:
     """Cut rows into blocks, each split over the devices that hold the source."""
     tree = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), tree)
     if source.mesh and is_concrete(tree):
@@ -101,15 +102,19 @@ def prepare(
     dear = not model.trace.optimum and (objective != "mean" or members is not None)
     all_wanted = states is not None and states >= source.count
     if states is None:
-        states = 4096 if model.trace.black_box else min(2**20, max(32, capacity) * (2048 if dear else 8192))
+        states = (
+            4096
+            if model.trace.black_box
+            else min(2**20, max(32, capacity) * (8192 if model.trace.optimum else 2048 if dear else 4096))
+        )
         states = states if members is None else min(2**18, max(2**15, 2**27 // length(members)))
     shape = working_shape(model, source, states)
     draw = source.draw(shape[0] * shape[1], seed, None if all_wanted else shape[1])
     blocks, weights = in_blocks(source, held(draw[:2]), shape)
 
-    search = plan_search(model, members, blocks, seed, *((24, 32) if model.trace.black_box else (24, 256) if shape[0] > 2 else (100, 1024)))
+    search = plan_search(model, members, blocks, seed, *((24, max(128, 2 * capacity)) if shape[0] > 2 else ()))
     # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
-    thorough = shape[0] if objective != "mean" and not search.valued else max(2, size // 32)
+    thorough = shape[0] if objective != "mean" and not search.valued else max(2, size // 16)
     if priced and objective != "mean":
         search, thorough = replace(search, valued=False), 0
     optima = solve_blocks(model, search, blocks, thorough, shape[0])
@@ -121,20 +126,7 @@ def prepare(
     _check(*map(readable, census))
     rows = row._replace(features=optima.features)
     job = Job(
-        model,
-        goal,
-        rows,
-        weights,
-        optima.decisions,
-        search,
-        extras,
-        unit,
-        jumps,
-        size,
-        seed,
-        blocks,
-        None,
-        capacity,
+        model, goal, rows, weights, optima.decisions, search, extras, unit, jumps, size, seed, blocks, None, capacity
     )
     return job, draw
 
@@ -150,7 +142,9 @@ def _calibrate(
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
     distance = by_group(model, abs(other - own).mean(1))
     magnitude = by_group(model, abs(own).mean(1))
-    unit = jnp.where(distance > 4 * jnp.finfo(own.dtype).eps * magnitude, distance, jnp.where(magnitude > 0, magnitude, 1))
+    unit = jnp.where(
+        distance > 4 * jnp.finfo(own.dtype).eps * magnitude, distance, jnp.where(magnitude > 0, magnitude, 1)
+    )
     if model.trace.smooth and len(set(model.trace.groups)) > 1:
         # A coordinate's inverse curvature is about its distance over its slope.
         score, slope = per_state(jax.value_and_grad(model.flat_score), other, features)
@@ -192,9 +186,7 @@ def _has_jumps(model: Model, features: Tree, a: Array, b: Array) -> Array:
         middle = (a + b) / 2
         value = score(middle)
         left = abs(value - at_a) > abs(value - at_b)
-        return tuple(
-            map(functools.partial(jnp.where, left), (a, at_a, middle, value), (middle, value, b, at_b))
-        )
+        return where(left, (a, at_a, middle, value), (middle, value, b, at_b))
 
     first_a, first_b = lax.map(score, jnp.stack([a, b]))
     _, at_a, _, at_b = lax.fori_loop(0, 20, halve, (a, first_a, b, first_b))
@@ -206,9 +198,7 @@ def _check(undefined: Any, live: Any = 1, leverage: Any = 0, count: Any = 0) -> 
     if not is_concrete(undefined):
         return
     if undefined:
-        raise ValueError(
-            f"for {undefined} of the states the utility is NaN or infinite at every decision tried"
-        )
+        raise ValueError(f"for {undefined} of the states the utility is NaN or infinite at every decision tried")
     if live == 0:
         raise ValueError('U(g) is 0 for every state, so a relative loss has no meaning: use objective="mean"')
     if count >= 100 and leverage > 0.3:

@@ -35,9 +35,7 @@ class _Search(NamedTuple):
 
 def at_price(job: Job, price: Any) -> Job:
     price = jnp.asarray(price, float)
-    return (
-        replace(job, goal=replace(job.goal, price=price)) if job.goal.cost else replace(job, rate_price=price)
-    )
+    return replace(job, goal=replace(job.goal, price=price)) if job.goal.cost else replace(job, rate_price=price)
 
 
 def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> tuple[Job, State]:
@@ -97,19 +95,21 @@ def _measure(job: Job, state: State) -> tuple[Array, Array]:
     """The mean worth before prices, and the mean cost or the entropy."""
     free, layout = replace(job.goal, cost=None), job.model.trace.decision
 
-    def both(z: Array, row: Any) -> Array:
-        x = layout.unravel(z)
-        return jnp.stack(
-            [free.worth(job.model, x, row), job.goal.cost(x, row.state) if job.goal.cost else 0.0]
-        )
+    def worth_of(z: Array, row: Any) -> Array:
+        return free.worth(job.model, layout.unravel(z), row)
+
+    def cost_of(z: Array, row: Any) -> Array:
+        return job.goal.cost(layout.unravel(z), row.state) if job.goal.cost else 0 * row.unit
 
     def block(index: Array) -> Array:
         rows, weights = job.block(index)
         cells = assign(job, state.decisions, state.prices, rows).cells
         if job.goal.link is None:
-            values = per_state(both, spread(state.decisions.T, cells), rows)
+            values = jnp.stack(
+                [per_state(part, spread(state.decisions.T, cells), rows) for part in (worth_of, cost_of)]
+            )
         else:
-            tables = [table(lambda z, row, i=i: both(z, row)[i], state.decisions.T, rows) for i in range(2)]  # type: ignore[misc]
+            tables = [table(part, state.decisions.T, rows) for part in (worth_of, cost_of)]
             values = (jnp.stack(tables) * job.goal.link[cells].T).sum(1)
         return cell_sums(jnp.concatenate([values * weights, weights[None]]), cells, job.capacity)
 

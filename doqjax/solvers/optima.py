@@ -46,9 +46,7 @@ def solve(model: Model, search: Search, block: Tree) -> Optima:
         project = functools.partial(per_state, model.project)
         if model.trace.differentiable:
             both = functools.partial(per_state, jax.value_and_grad(model.flat_score))
-            decisions, best = ascent.ascend(
-                lambda z: both(z, features), project, decisions, search.unit, search.steps
-            )
+            decisions, best = ascent.ascend(lambda z: both(z, features), project, decisions, search.unit, search.steps)
         if not model.trace.smooth:
             value = functools.partial(per_state, model.flat_score)
             decisions, best = ascent.wander(
@@ -106,7 +104,9 @@ def solve_blocks(model: Model, search: Search, blocks: Tree, thorough: Any, coun
     return lax.fori_loop(0, count, fill, empty)
 
 
-def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, steps: int, starts: int) -> Search:
+def plan_search(
+    model: Model, members: Tree | None, blocks: Tree, seed: Any, steps: int = 100, starts: int = 1024
+) -> Search:
     """Decide how to find optima. A numerical search starts from the optima of the first block's states."""
     layout = model.trace.decision
     if members is not None:
@@ -115,6 +115,8 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
     returns = model.trace.optimum_returns
     if returns == "decision":
         return closed
+    if model.trace.black_box:
+        steps, starts = 20, 32
     anchors, unit = random_decisions(model, seed, starts)
     search = Search(anchors, unit, 2 * steps, seed, "numerical", returns == "value")
     pilot = solve_blocks(model, search, blocks, 1, 1)
@@ -122,15 +124,13 @@ def plan_search(model: Model, members: Tree | None, blocks: Tree, seed: Any, ste
     if returns == "either" and xp is np:
         # One number could be the decision or its utility. Whichever the search confirms is meant.
         searched = np.asarray(pilot.best)[0]
-        readings = [
-            solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))
-        ]
+        readings = [solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))]
         errors = [np.nanmedian(abs(np.asarray(best)[0] - searched)) for best in readings]
         if errors[0] <= errors[1]:
             return closed
         search = replace(search, valued=True)
     # Some random anchors stay, for states that are unlike any in the first block.
-    kept = len(anchors) // 2
+    kept = len(anchors) // (2 if len(anchors) > 512 else 8)
     found = xp.asarray(pilot.decisions)[0].T[: len(anchors) - kept]
     found = xp.concatenate([found, xp.asarray(anchors)])[: len(anchors)]
     return replace(search, anchors=found, steps=steps)

@@ -21,9 +21,7 @@ def to_drop(job: Job, missed: Array, count: Any, luck: Any, seed: Array) -> Arra
     return (order < order[:, None]).sum(1) < count
 
 
-def place(
-    job: Job, decisions: Array, vacant: Array, rivals: Array, near: Any, count: Any, seed: Array
-) -> Array:
+def place(job: Job, decisions: Array, vacant: Array, rivals: Array, near: Any, count: Any, seed: Array) -> Array:
     """Fill the vacant slots one by one, each with the best of a few candidates on the first `count` blocks.
 
     Candidates are the optima of badly served states or, if `near`, points around the slot's old decision.
@@ -56,9 +54,7 @@ def place(
         decisions = jnp.where(fills, tried[:, jnp.argmax(jnp.where(joins, -jnp.inf, sums)), None], decisions)
         return _Placing(decisions, vacant & ~fills, floor, read + tile, jnp.where(reading, -1, slot))
 
-    first = _Placing(
-        decisions, vacant, jnp.full_like(job.weights, WORST), jnp.zeros((), int), -jnp.ones((), int)
-    )
+    first = _Placing(decisions, vacant, jnp.full_like(job.weights, WORST), jnp.zeros((), int), -jnp.ones((), int))
     return lax.while_loop(lambda carry: carry.vacant.any(), step, first).decisions
 
 

@@ -1,7 +1,7 @@
 """The rounds of the default method. They depend on the sizes of the job alone."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -33,10 +33,18 @@ class Round(NamedTuple):
     exit: int = 0
     last: int = 0
 
-    @staticmethod
-    def read(row: Any) -> "Round":
-        kinds = Round.__annotations__.values()
-        return Round(*(value.astype(kind) for value, kind in zip(row, kinds, strict=True)))
+
+class _View:
+    def __init__(self, row: Any) -> None:
+        self._row = row
+
+    def __getattr__(self, name: str) -> Any:
+        return self._row[Round._fields.index(name)].astype(Round.__annotations__[name])
+
+
+def read_round(row: Any) -> Round:
+    """A table's row as a round. A field is read where it is used, which spares XLA a kernel for each."""
+    return cast(Round, _View(row))
 
 
 class _Sizes(NamedTuple):
@@ -52,17 +60,13 @@ class _Sizes(NamedTuple):
 def schedule(job: Job, stage: str, warm: bool, effort: float, max_steps: int | None, tolerance: float) -> Any:
     """The rounds as a table, with one column for each field of `Round`."""
     linked = job.goal.link is not None
-    sizes = _Sizes(
-        job.size, job.blocks, job.width, job.model.dimension, linked, job.model.trace.black_box, warm
-    )
+    sizes = _Sizes(job.size, job.blocks, job.width, job.model.dimension, linked, job.model.trace.black_box, warm)
     smooth, rough = (_table(sizes, stage, effort, max_steps, tolerance, jumps) for jumps in (False, True))
     return array_library(job.jumps).where(job.jumps, rough, smooth)
 
 
 @functools.lru_cache(64)
-def _table(
-    sizes: _Sizes, stage: str, effort: float, max_steps: int | None, tolerance: float, jumps: bool
-) -> Any:
+def _table(sizes: _Sizes, stage: str, effort: float, max_steps: int | None, tolerance: float, jumps: bool) -> Any:
     opening, search, finish = _rounds(sizes, stage, effort, tolerance, jumps)
     search = search[: HISTORY - len(opening) - len(finish)]
     rounds = opening + [this._replace(exit=len(opening) + len(search)) for this in search] + finish
@@ -97,7 +101,7 @@ def _rounds(
         return int(np.clip(round(states / sizes.width), 1, everything))
 
     few = everything * sizes.width <= 10_000
-    sample = everything if few else blocks(max(8192, 384 * min(size, 128)) * longer * (4 if jumps else 1))
+    sample = everything if few else blocks(max(8192, 384 * min(size, 128)) * longer * (2 if jumps else 1))
     base = Round(sample, blocks(32 * size), batch=blocks(32 * size), hard_steps=8, tolerance=1e-3)
     if few:
         base = base._replace(placing_blocks=everything, hard_steps=30, tolerance=1e-4)
@@ -109,7 +113,15 @@ def _rounds(
         return _rough_rounds(sizes, stage, effort, base, whole)
 
     opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(40 * longer), heat=8)]
-    relocation = base._replace(luck=.2, placing_blocks=blocks(256 * size), gain=.25 / size, patience=6, hard_steps=20, chase=.1, tolerance=0.05 / size)
+    relocation = base._replace(
+        luck=0.2,
+        placing_blocks=blocks(256 * size),
+        gain=0.25 / size,
+        patience=6,
+        hard_steps=20,
+        chase=0.1,
+        tolerance=0.05 / size,
+    )
     search = [relocation._replace(drop=1 + index % (1 + size // 64)) for index in range(np.clip(size, 3, 32))]
     if stage == "brief":
         return opening[:1], search[:2], []
@@ -149,15 +161,16 @@ def _rough_rounds(
     sizes: _Sizes, stage: str, effort: float, base: Round, whole: Round
 ) -> tuple[list[Round], list[Round], list[Round]]:
     """Without a gradient to trust, decisions move by trying places near them."""
-    base = base._replace(hard_steps=1, placing_blocks=base.blocks, tries=12)
-    whole = whole._replace(hard_steps=1)
+    base = base._replace(hard_steps=0, placing_blocks=base.blocks, tries=12)
+    judges = min(whole.blocks, 3 * base.blocks)
+    whole = whole._replace(blocks=judges, placing_blocks=judges, hard_steps=0)
     nearby = base._replace(drop=1, near=1, luck=100, tries=0)
     cycle = [base, *[nearby] * 4, base._replace(drop=1)]
-    count = np.clip((1 if sizes.black_box else 4) * sizes.size, 4, 100) * effort
+    count = np.clip((1 if sizes.black_box else 2) * sizes.size, 4, 100) * effort
     search = cycle * (1 if stage == "brief" else int(min(count, HISTORY)))
     closing = [whole._replace(replaces=1), whole._replace(tries=12)]
     if not sizes.black_box and stage == "whole":
-        closing += [whole._replace(drop=1, near=1, luck=100)] * min(4 * sizes.size, 32)
+        closing += [whole._replace(drop=1, near=1, luck=100)] * min(2 * sizes.size, 16)
     if sizes.warm:
         closing += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
     return [base._replace(source=START, replaces=1)], search, closing

@@ -76,11 +76,7 @@ def _select(job: Job, state: State, subsets: Array | None, kicks: Any, blocks: i
         # Forcing a random member in, and two others out, leaves the reach of single swaps.
         new, *out = noise.bits(noise.mix(job.seed, index), (3,)).astype(int) & (2**30 - 1)
         new %= len(members)
-        shaken = (
-            jnp.where((slots == out[1] % job.size) | (best[0] == new), -1, best[0])
-            .at[out[0] % job.size]
-            .set(new)
-        )
+        shaken = jnp.where((slots == out[1] % job.size) | (best[0] == new), -1, best[0]).at[out[0] % job.size].set(new)
         found = swap(worth, jnp.where(index == 0, start, shaken), job.size)
         return jax.tree.map(functools.partial(jnp.where, found[1] > best[1]), found, best)
 
@@ -113,9 +109,7 @@ def _select(job: Job, state: State, subsets: Array | None, kicks: Any, blocks: i
 
 def _exhaust(worth: Array, subsets: Array, size: Any) -> Array:
     def total(subset: Array) -> Array:
-        return lax.fori_loop(
-            1, size, lambda k, best: jnp.maximum(best, worth[subset[k]]), worth[subset[0]]
-        ).sum()
+        return lax.fori_loop(1, size, lambda k, best: jnp.maximum(best, worth[subset[k]]), worth[subset[0]]).sum()
 
     best = subsets[lax.map(total, subsets).argmax()].astype(int)
     return jnp.where(jnp.arange(len(best)) < size, best, -1)

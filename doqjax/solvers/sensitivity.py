@@ -110,9 +110,7 @@ def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: 
     pushed = jax.jvp(project, (inputs.model, outside), (tangent.model, rate * moved_pull))[1]
     facing = jax.jacfwd(lambda shift: project(inputs.model, outside + shift))(jnp.zeros(dim))
     identity = jnp.eye(z.size).reshape(size, dim, size, dim)
-    step = jnp.einsum(
-        "kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest"
-    )
+    step = jnp.einsum("kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest")
     # The pseudo-inverse leaves alone what the optimum does not fix, such as a beam's common phase.
     inverse = jnp.linalg.pinv((identity - step).reshape(z.size, z.size), rtol=1e-4)
     movement = jnp.matmul(inverse, pushed.ravel(), precision="highest").reshape(z.shape)
