@@ -2,7 +2,18 @@ import argparse
 import importlib
 import platform
 
-SUITES = ["encoding", "designing", "quality", "clustering", "beams", "waiting", "learning", "links", "scale"]
+SUITES = [
+    "encoding",
+    "designing",
+    "quality",
+    "clustering",
+    "ott_kmeans",
+    "beams",
+    "waiting",
+    "learning",
+    "links",
+    "scale",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description="Prints Markdown tables.")

@@ -43,16 +43,18 @@ def contend(contender, kind, dim, size):
     return np.asarray(centres), cold, warm, peak_megabytes()
 
 
-def main():
-    peers = ["scikit-learn", "faiss", "ott-jax"]
+def compare(runs, peers):
     header("States", "Dim", "M", "Error", "Cold (s)", "Warm (s)", "MB", *(f"{p}: error, time, memory" for p in peers))
-    runs = [("Gaussian", 2, 16), ("mixture", 4, 64), ("Gaussian", 8, 64), ("Gaussian", 16, 16), ("mixture", 16, 64)]
-    for kind, dim, size in [*runs, ("mixture", 64, 256)]:
+    for kind, dim, size in runs:
         test, results = draw(kind, dim, size, 1), []
-        # ott-jax holds an N × M table for each of its ten starts, and takes minutes beyond the smallest case.
-        for contender in ["doqjax", *peers[: 3 if dim == 2 else 2]]:
+        for contender in ["doqjax", *peers]:
             centres, *costs = in_new_process(contend, contender, kind, dim, size)
             error = doq.evaluate(doq.Quantizer(doq.problems.squared_error(dim), centres), test).mean_regret
             results.append(np.array([error, *costs]))
         ratios = ["{0:.4f}, {2:.3g}, {3:.3g}".format(*result / results[0]) for result in results[1:]]
-        row(kind, dim, size, *results[0][:3], int(results[0][3]), *ratios, *["not run"] * (4 - len(results)))
+        row(kind, dim, size, *results[0][:3], int(results[0][3]), *ratios)
+
+
+def main():
+    runs = [("Gaussian", 2, 16), ("mixture", 4, 64), ("Gaussian", 8, 64), ("Gaussian", 16, 16), ("mixture", 16, 64)]
+    compare([*runs, ("mixture", 64, 256)], ["scikit-learn", "faiss"])

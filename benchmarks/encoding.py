@@ -34,7 +34,8 @@ def numba_encoder(utility):
         for n in numba.prange(len(states)):
             best = np.float32(-1)
             for k in range(len(decisions)):
-                if (value := utility(decisions[k], states[n])) > best:
+                value = utility(decisions[k], states[n])
+                if value > best:
                     best, cells[n] = value, k
         return cells
 

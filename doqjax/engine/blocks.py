@@ -138,12 +138,12 @@ def choose(
         cut = functools.partial(
             lax.dynamic_slice_in_dim, start_index=first, slice_size=tile, allow_negative_indices=False
         )
-        parts = (decisions if link is None else mixed, prices, blur and blur.decisions)
-        values = fenced(score, *jax.tree.map(cut, parts))
+        part, price, words = jax.tree.map(cut, (decisions if link is None else mixed, prices, blur and blur.decisions))
+        # The lowest tile may overlap the one above it, whose decisions must not count twice.
+        values = fenced(score, part, jnp.where(first + jnp.arange(tile) < stop, price, jnp.nan), words)
         for k in reversed(range(tile)):
             wins = values[k] >= best
-            fresh = (first + k < stop) & (values[k] > second)
-            second = jnp.where(fresh, jnp.minimum(values[k], best), second)
+            second = jnp.where(wins, best, jnp.where(values[k] > second, values[k], second))
             cells, best = jnp.where(wins, first + k, cells), jnp.where(wins, values[k], best)
         return first, Choice(cells, best, second)
 

@@ -87,9 +87,9 @@ def improve(
         ahead = job.project(climb.point + rate * climb.gradient * job.unit) - climb.point
         allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
         updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
-        # A cell that is far from all others is much smaller than its radius, and cold steps must not leave it.
+        # A cell that is far from all others is much smaller than its radius, and the last steps must not leave it.
         extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.02 * radius, radius)
-        reach = jnp.where((this.heat > 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
+        reach = jnp.where((this.replaces == 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
         softly = jnp.transpose(updates) * job.unit * reach
         firmly = ahead + momentum
         if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.

@@ -105,9 +105,8 @@ def _measure(job: Job, state: State) -> tuple[Array, Array]:
         rows, weights = job.block(index)
         cells = assign(job, state.decisions, state.prices, rows).cells
         if job.goal.link is None:
-            values = jnp.stack(
-                [per_state(part, spread(state.decisions.T, cells), rows) for part in (worth_of, cost_of)]
-            )
+            chosen = spread(state.decisions.T, cells)
+            values = jnp.stack([per_state(part, chosen, rows) for part in (worth_of, cost_of)])
         else:
             tables = [table(part, state.decisions.T, rows) for part in (worth_of, cost_of)]
             values = (jnp.stack(tables) * job.goal.link[cells].T).sum(1)

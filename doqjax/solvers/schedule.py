@@ -136,7 +136,7 @@ def _rounds(
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     fresh = 0 if few else int((60 + 8 * min(size, 32)) * longer)
-    finish = [whole._replace(soft_steps=fresh, pace=4, replaces=not few)]
+    finish = [whole._replace(soft_steps=fresh, pace=3, replaces=not few)]
     if sizes.warm:
         finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
     return opening, search, finish
