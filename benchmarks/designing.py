@@ -33,7 +33,7 @@ def contend(contender, name, count, size, start, scale):
     if contender == "NumPy":
         part = max(200, count // 10)
         arguments = (case.numpy_utility, case.numpy_project, states[:part] + np.float64(0), start + np.float64(0))
-        run, repeats = lambda: algorithm.design(*arguments, 1 / scale[:part], seconds=15), 0
+        run, repeats = lambda: algorithm.design(*arguments, 1 / scale[:part], seconds=10), 0
     elif contender == "script":
         arguments = (case.jax_utility, case.problem.space, *jax.device_put((states, scale, start)), jax.random.key(0))
         run, repeats = lambda: script.design(*arguments), 1

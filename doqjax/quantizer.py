@@ -175,11 +175,14 @@ class Quantizer:
         return given[:1]  # The shape is wrong, and the check of the states will say how.
 
     def _infer_batch_axes(self, states: Tree) -> int:
-        """Without a known state shape, take axis 0 as the samples unless only another reading fits."""
+        """Without a known state shape, axis 0 counts the samples unless only another reading fits.
+
+        One vector is one state, where a decision is a vector too.
+        """
         ranks = [leaf.ndim for leaf in jax.tree.leaves(states)]
         alone = ranks == [1] and jax.tree.leaves(self.decisions)[0].ndim > 1
         for axes in [0, 1] if alone else [*range(1, min(ranks) + 1), 0]:
-            with contextlib.suppress(TypeError, ValueError, IndexError), jax.numpy_rank_promotion("raise"):
+            with contextlib.suppress(TypeError, ValueError, IndexError):
                 x, g = shapes(self.decisions, 1), shapes(states, axes)
                 if self.problem and jax.eval_shape(self.problem.utility, x, g).size == 1:
                     return axes

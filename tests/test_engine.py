@@ -17,6 +17,13 @@ FUNCTIONS = {
     "layout": lambda x, h: jnp.concatenate([x[::-1], jnp.pad(x, (1, 2)), *jnp.split(x, [1]), h.T.ravel()[1::2]]),
     "reductions": lambda x, h: jnp.stack([x.max(), x.prod(), h.real.min(0).mean(), (x > 0).all() * 1.0]),
     "unknown": lambda x, h: jnp.sort(x) * jnp.cumsum(x)[x.argmax()] + jnp.linalg.slogdet(h[:, :2])[1],
+    "determinants": lambda x, h: jnp.stack(
+        [
+            *jnp.linalg.slogdet(jnp.vstack([h, x])),
+            *jnp.linalg.slogdet(h.real[:, 1:]),
+            jnp.linalg.slogdet(0 * h[:, 1:])[1],
+        ]
+    ),
     "custom rules": lambda x, h: jax.grad(lambda x: (jax.nn.softplus(x) * jax.nn.relu(x)).sum())(x),
     "complex": lambda x, h: jnp.exp(1j * x) * h / (2 + h) - jnp.where(x > 0, h, 1),
     "loops": lambda x, h: jax.lax.scan(lambda carry, v: (carry * v + 1, carry), 0.0, x)[1],

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, Literal
 
+from doqjax.engine import determinants
 from doqjax.engine.logarithms import sum_of_logs
 from doqjax.trees import Tree
 
@@ -64,6 +65,7 @@ _COMPLEX: dict[str, Callable[..., _Entry]] = {
     "add_any": operator.add,
     "mul": operator.mul,
     "sub": lambda a, b: _Entry(a.re - b.re, a.im - b.im),
+    "neg": lambda a: _Entry(-a.re, -a.im),
     "conj": lambda a: _Entry(a.re, -a.im),
     "real": lambda a: _Entry(a.re),
     "imag": lambda a: _Entry(a.im),
@@ -102,6 +104,8 @@ def _elementwise(equation: Any, *entries: _Entry) -> _Entry:
     name, first = equation.primitive.name, entries[0]
     if name in _COMPLEX and all(entry.im is not None for entry in entries):
         return _COMPLEX[name](*entries)
+    if name == "select_n" and entries[1].im is not None:
+        return _Entry(*(_bind(equation, first.re, *(getattr(e, part) for e in entries[1:])) for part in ("re", "im")))
     if name == "complex":
         return _Entry(first.re, entries[1].re)
     squared = name == "square" or (name == "integer_pow" and equation.params["y"] == 2)
@@ -183,6 +187,15 @@ def _rule(equation: Any) -> Callable[..., Any] | None:
     }.get(name)
 
 
+def _is_small_slogdet(equation: Any) -> bool:
+    """Whether this is a call of `jnp.linalg.slogdet` itself, and not of a user's function of that name."""
+    inner = equation.params.get("jaxpr")
+    source = inner and inner.jaxpr.debug_info.func_src_info or ""
+    shapes = [atom.aval.shape for atom in [*equation.invars, *equation.outvars]]
+    fits = any(shapes == [(n, n), (), ()] for n in range(1, determinants.LARGEST + 1))
+    return fits and source.startswith("slogdet at ") and "numpy/linalg.py" in source
+
+
 def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> list[_Value]:
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *inputs], strict=True))
 
@@ -195,6 +208,8 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> li
         small = all(0 < aval.size <= LARGEST and isinstance(aval.dtype, np.dtype) for aval in avals)
         if equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            if _is_small_slogdet(equation):
+                inner = jax.make_jaxpr(determinants.slogdet)(avals[0])
             results = _run(inner.jaxpr, inner.consts, operands)
         elif small and equation.outvars and not any(v.bulk for v in operands) and (rule := _rule(equation)):
             split = rule(*(operand.entries() for operand in operands))

@@ -80,7 +80,7 @@ def _round(optimizer: optax.GradientTransformation, job: Job, state: State) -> S
 
     best = Result(state.decisions, state.prices, state.worth, state.missed, agenda.rate)
     found, steps, converged = improve(optimizer, job, this, _challenger(job, this, best, agenda, seed), seed)
-    best = where((this.replaces > 0) | (found.worth > best.worth), found, best)
+    best = where((this.replaces > 0) | (found.worth > best.worth - this.slack * abs(best.worth)), found, best)
     idle = jnp.where((this.replaces > 0) | (best.worth - state.worth > this.gain * abs(best.worth)), 0, agenda.idle + 1)
     row = jnp.where(idle > this.patience, this.exit, agenda.row + 1)
     return State(

@@ -88,8 +88,8 @@ def improve(
         allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
         updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
         # A cell that is far from all others is much smaller than its radius, and the last steps must not leave it.
-        extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.02 * radius, radius)
-        reach = jnp.where((this.replaces == 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
+        extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.01 * radius, radius)
+        reach = jnp.where((this.slack == 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
         softly = jnp.transpose(updates) * job.unit * reach
         firmly = ahead + momentum
         if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.
@@ -139,6 +139,7 @@ def radius_of(job: Job, decisions: Array) -> Array:
 
     def nearest(z: Array) -> Array:
         squares = ((scaled - z[:, None]) ** 2).sum(0)
-        return jnp.sqrt(jnp.where((squares > 1e-10) & used, squares, len(decisions)).min())
+        least = jnp.where((squares > 1e-10) & used, squares, jnp.inf).min()
+        return jnp.sqrt(jnp.where(least < jnp.inf, least, len(decisions)))
 
     return lax.map(nearest, scaled.T, batch_size=min(256, len(used)))

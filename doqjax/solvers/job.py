@@ -140,7 +140,7 @@ def _calibrate(
     other = jnp.roll(own, 1, -1)
     if extras is not None:
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
-    distance = by_group(model, abs(other - own).mean(1))
+    distance = by_group(model, jnp.sqrt(abs(other - own)).mean(1)) ** 2  # The root tames heavy tails.
     magnitude = by_group(model, abs(own).mean(1))
     unit = jnp.where(
         distance > 4 * jnp.finfo(own.dtype).eps * magnitude, distance, jnp.where(magnitude > 0, magnitude, 1)

@@ -27,6 +27,7 @@ class Round(NamedTuple):
     hard_steps: int = 0
     tolerance: float = 0.0
     chase: float = 0.0  # Give up on gains below this share of the lag behind the best.
+    slack: float = 0.0  # The share of the loss by which the challenger may be worse, and still win.
     replaces: int = 0  # Whether the challenger wins regardless, as it must when the judges change.
     gain: float = 1e-4  # The share of the loss that counts as a gain.
     patience: int = HISTORY  # After this many rounds without one, go on at round `exit`.
@@ -135,8 +136,9 @@ def _rounds(
         search = [this._replace(patience=HISTORY) for this in search] + _varied(base._replace(hard_steps=20), count)
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
-    fresh = 0 if few else int((60 + 8 * min(size, 32)) * longer)
-    finish = [whole._replace(soft_steps=fresh, pace=3, replaces=not few)]
+    # They undo what the search fitted to its few states, and so may look worse on those.
+    fresh = int((60 + 8 * min(size, 32)) * longer)
+    finish = [base._replace(soft_steps=fresh, pace=3, hard_steps=0, slack=0.25), whole._replace(replaces=1)][few:]
     if sizes.warm:
         finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
     return opening, search, finish

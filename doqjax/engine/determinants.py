@@ -1,0 +1,27 @@
+"""The determinant of a tiny matrix, in operations that vectorise over states. LAPACK takes one matrix at a time."""
+
+import jax.numpy as jnp
+from jax import Array
+
+LARGEST = 4
+
+
+def slogdet(matrix: Array) -> tuple[Array, Array]:
+    """As `jnp.linalg.slogdet`, by elimination with partial pivoting."""
+    rows, sign, log = list(matrix), jnp.ones((), matrix.dtype), jnp.zeros((), matrix.real.dtype)
+    while rows:
+        top, *rows = rows
+        for index, row in enumerate(rows):
+            swap = _size(row[0]) > _size(top[0])
+            top, rows[index], sign = jnp.where(swap, row, top), jnp.where(swap, top, row), jnp.where(swap, -sign, sign)
+        scale = 1 / jnp.where(_size(top[0]) > 0, _size(top[0]), 1)
+        pivot = top[0] * scale
+        length = jnp.sqrt(pivot.real**2 + pivot.imag**2)
+        inverse = 1 / jnp.where(length > 0, length, 1)
+        sign, log = sign * pivot * inverse, log + jnp.log(length / scale)
+        rows = [row[1:] - row[0] * (scale * inverse**2) * pivot.conj() * top[1:] for row in rows]
+    return sign, log
+
+
+def _size(number: Array) -> Array:
+    return abs(number.real) + abs(number.imag)
