@@ -92,6 +92,9 @@ class Problem:
             utility, builder, optimum, features, check, check_params, log, black_box, shape, settings=()
         )
         vars(self).update(definition=definition, fixed_space=None if builder else as_space(space))
+        functions = [f for f in (utility, builder, optimum, features, check, check_params) if f]
+        if unused := [name for name in params or {} if not any(_takes(f, name) for f in functions)]:
+            raise ValueError(f"neither the utility nor any other function takes the parameters {unused}")
         vars(self).update(vars(self._with(dict(params or {}))))
 
     def _with(self, params: dict[str, Any]) -> "Problem":
@@ -138,10 +141,7 @@ class Problem:
     def bind(self, function: Function) -> Function:
         """One of the problem's functions, with the parameters that it names filled in."""
         params = self.params | dict(self.definition.settings)
-        named = inspect.signature(function).parameters if params else {}
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values()):
-            params = {name: value for name, value in params.items() if name in named}
-        return functools.partial(function, **params)
+        return functools.partial(function, **{name: value for name, value in params.items() if _takes(function, name)})
 
     def features(self, g: Tree) -> Tree:
         """What the utility needs to know of one state."""
@@ -157,6 +157,11 @@ class Problem:
         name, dimensions = self.definition.recipe or (getattr(self.definition.utility, "__name__", "u"), ())
         shown = [*dimensions, *((k, v) for k, v in self.params.items() if getattr(v, "shape", None) == ())]
         return f"Problem({name}{''.join(f', {key}={value}' for key, value in shown)})"
+
+
+def _takes(function: Function, name: str) -> bool:
+    named = inspect.signature(function).parameters
+    return name in named or any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
 
 
 def _is_setting(value: Any) -> bool:

@@ -24,7 +24,7 @@ from doqjax.trees import Tree, describe, is_concrete, length, pytree, shapes, st
 class Info:
     """How a design went."""
 
-    converged: Array  # Whether the last stage stopped because it no longer gained.
+    converged: Array  # Whether the last step gained under 0.2% of the loss; for Algorithm 1, its stop rule.
     steps: Array  # Gradient steps in all.
     history: Array  # The objective's loss after each round, on the states that the round used.
 
@@ -133,13 +133,13 @@ class Quantizer:
     @property
     def codebook(self) -> Codebook:
         """The decisions as compiled code takes them."""
-        kept = vars(self).get("_codebook")
-        if kept is None or kept[0] is not self.decisions:
-            rows = np.minimum(np.arange(len(self) if len(self) <= 2 else capacity_for(len(self))), len(self) - 1)
-            kept = (self.decisions, jax.device_put(Codebook(take(self.decisions, rows), np.int32(len(self)))))
-        if is_concrete(kept):
-            vars(self)["_codebook"] = kept
-        return kept[1]
+        if "_codebook" in vars(self):
+            return vars(self)["_codebook"]
+        rows = np.minimum(np.arange(len(self) if len(self) <= 2 else capacity_for(len(self))), len(self) - 1)
+        codebook = jax.device_put(Codebook(take(self.decisions, rows), np.int32(len(self))))
+        if is_concrete(codebook):
+            vars(self)["_codebook"] = codebook
+        return codebook
 
     def model(self, state: Layout) -> Model:
         """The problem, traced for these states."""
@@ -148,13 +148,14 @@ class Quantizer:
         if self.trace is not None and self.trace.state == state:
             return Model(self.trace, jax.tree.leaves(self.problem))
         kept = vars(self).setdefault("_traces", {})
-        trace = kept.get((state, id(self.problem))) or model_of(self.problem, state).trace
+        trace = kept.get(state) or model_of(self.problem, state).trace
         if is_concrete(trace):
-            kept[state, id(self.problem)] = trace
+            kept[state] = trace
         pairs = zip(jax.tree.leaves(self.decisions), trace.decision.leaves, strict=True)
         if any(jnp.iscomplexobj(given) and taken.dtype.kind != "c" for given, taken in pairs):
             if all(leaf.dtype.kind == "c" for leaf in state.leaves) or self.problem.fixed_space is not None:
                 raise ValueError("the decisions are complex, and the problem's space is real")
+            # The space follows the states' type, so real states are read as complex ones.
             return self.model(Layout.of(jax.tree.map(lambda s: np.zeros(s.shape, complex), state.tree)))
         return Model(trace, jax.tree.leaves(self.problem))
 

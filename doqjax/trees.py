@@ -1,6 +1,5 @@
 """Immutable pytree classes, and the few helpers that every layer needs."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar, dataclass_transform
@@ -41,10 +40,10 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def replace(node: T, **changes: Any) -> T:
-    """A copy of a pytree class's instance with other fields."""
-    node = copy.copy(node)
-    vars(node).update(changes)
-    return node
+    """A copy of a pytree class's instance with other fields, and without its private caches."""
+    other = object.__new__(type(node))
+    vars(other).update({name: value for name, value in vars(node).items() if not name.startswith("_")} | changes)
+    return other
 
 
 def is_concrete(*trees: Tree) -> bool:

@@ -8,6 +8,7 @@ from conftest import EE, LARGE, SMALL, gains
 
 import doqjax as doq
 from doqjax.cli import main
+from doqjax.progress import progress_bar
 
 
 def in_new_process(*arguments):
@@ -133,3 +134,11 @@ def test_plots_draw_the_numbers_and_keep_text_as_text(book):
     )
     report = doq.evaluate(doq.Quantizer(EE, [[1, 1]]), states, metrics={"<i>": lambda x, g: g[0]})
     assert "&lt;i&gt;" in report._repr_html_() and "16 decisions" in book._repr_html_()
+
+
+def test_progress_shows_in_a_terminal_only(monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    assert progress_bar("designing").disable
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    with progress_bar("designing") as bar:
+        assert not bar.disable and bar.delay > 0

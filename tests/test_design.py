@@ -44,7 +44,7 @@ def test_levels_of_max():
 
 def test_two_bands_reach_the_best_known_loss(book):
     assert doq.evaluate(book, gains(LARGE, seed=1)).relative_loss == pytest.approx(0.00755, rel=0.02)
-    assert book.info.steps > 0 and book.info.history[-1] == pytest.approx(0.00755, rel=0.03)
+    assert book.info.converged and book.info.history[-1] == pytest.approx(0.00755, rel=0.03)
 
 
 @pytest.mark.parametrize("size", [3, 12])
@@ -83,7 +83,7 @@ def test_own_optimizer_and_step_limit():
         doq.design(SQUARED, states, 2, init=[0.1, 0.2], method=Annealing(optimizer=optax.adam(0.2), max_steps=steps))
         for steps in (1, 150)
     )
-    assert still.info.steps <= 1 < moving.info.steps <= 150
+    assert not still.info.converged and still.info.steps <= 1 < moving.info.steps <= 150
     np.testing.assert_allclose(np.sort(moving.decisions[:, 0]), [-0.798, 0.798], atol=0.01)
 
 

@@ -66,6 +66,20 @@ def test_units_of_an_own_utility_on_an_unbounded_space(scale, unit):
     np.testing.assert_allclose(levels(doq.design(problem, states * unit, 4)) / unit, expected, atol=0.01)
 
 
+def test_a_searched_optimum_of_zero_counts_as_zero():
+    problem = doq.Problem(lambda x, g, scale: -scale * (x - g) ** 2, doq.spaces.Reals(), params={"scale": 1})
+    states = normals(SMALL)[:, 0]
+    assert np.isnan(doq.evaluate(doq.Quantizer(problem, [-9.0, 9.0]), states).relative_loss)
+    with pytest.raises(ValueError, match='use objective="mean"'):
+        doq.design(problem, states, 4, objective="relative")
+
+
+def test_one_decision_for_heavy_tailed_optima_on_any_key():
+    problem, states = doq.problems.multiband_ee(1, noise=1, max_power=1e7), gains(LARGE, 1)
+    for key in map(jax.random.key, range(8)):
+        assert doq.design(problem, states, 1, objective="relative", key=key).info.history[-1] < 0.35
+
+
 def test_one_complex_state():
     assert doq.design(SQUARED, np.array([1 + 2j]), 1).decisions[0, 0] == 1 + 2j
 

@@ -151,5 +151,7 @@ def test_parameters_are_checked_and_reach_the_space():
         EE.replace(nois=1)
     with pytest.raises(ValueError, match="noise must be finite and positive, got -1"):
         EE.replace(noise=-1)
+    with pytest.raises(ValueError, match=r"takes the parameters \['prise'\]"):
+        doq.Problem(lambda x, g, price=1: price * x, doq.spaces.Box(0, 1), params={"prise": 2})
     with pytest.raises(AttributeError):
         EE.params = {}

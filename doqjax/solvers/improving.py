@@ -45,6 +45,7 @@ class Result(NamedTuple):
 class _Loop(NamedTuple):
     step: Array
     stalled: Array
+    settled: Array  # Whether the last step gained next to nothing.
     climb: ascent.Climb
     prices: Array
     optimizer: Any
@@ -54,7 +55,7 @@ class _Loop(NamedTuple):
 def improve(
     optimizer: optax.GradientTransformation, job: Job, this: Round, start: Result, seed: Array
 ) -> tuple[Result, Array, Array]:
-    """The best that the hard steps met, the steps taken, and whether they stopped for lack of gain.
+    """The best that the hard steps met, the steps taken, and whether they settled.
 
     One loop takes both kinds of step, so that the utility and its gradient compile once.
     """
@@ -118,6 +119,7 @@ def improve(
         loop = loop._replace(
             step=loop.step + 1,
             stalled=jnp.where(gained, 0, loop.stalled + 1),
+            settled=worth - loop.best.worth <= 2e-3 * abs(worth),
             prices=prices,
             best=where(~soft & (worth > loop.best.worth), result, loop.best),
         )
@@ -128,8 +130,10 @@ def improve(
 
     zero, nothing = jnp.zeros((), int), start._replace(worth=jnp.array(-jnp.inf, float))
     climb = ascent.Climb.at(start.decisions)._replace(rate=start.rate)
-    last = lax.while_loop(busy, step, _Loop(zero, zero, climb, start.prices, optimizer.init(climb.point.T), nothing))
-    return last.best, last.step - 1, (last.stalled > 0) | (this.hard_steps == 0)
+    last = lax.while_loop(
+        busy, step, _Loop(zero, zero, zero > 0, climb, start.prices, optimizer.init(climb.point.T), nothing)
+    )
+    return last.best, last.step - 1, last.settled | (job.jumps & (this.hard_steps == 0))
 
 
 def radius_of(job: Job, decisions: Array) -> Array:

@@ -81,6 +81,16 @@ def in_blocks(source: States, tree: Tree, shape: tuple[int, ...]) -> Tree:
     return tree
 
 
+def _enough_states(model: Model, members: Tree | None, capacity: int, objective: str) -> int:
+    """Fewer where each state's U(g) is dear."""
+    if model.trace.black_box:
+        return 4096
+    if members is not None:
+        return min(2**18, max(2**15, 2**27 // length(members)))
+    for_each = 8192 if model.trace.optimum else 4096 if objective == "mean" else 2048
+    return min(2**20, max(32, capacity) * for_each)
+
+
 def prepare(
     model: Model,
     source: States,
@@ -99,15 +109,8 @@ def prepare(
     A `priced` encoder must know U(g) itself, so where that is dear the best of the anchors stands in for it.
     """
     capacity = size if link is not None else capacity_for(size)
-    dear = not model.trace.optimum and (objective != "mean" or members is not None)
     all_wanted = states is not None and states >= source.count
-    if states is None:
-        states = (
-            4096
-            if model.trace.black_box
-            else min(2**20, max(32, capacity) * (8192 if model.trace.optimum else 2048 if dear else 4096))
-        )
-        states = states if members is None else min(2**18, max(2**15, 2**27 // length(members)))
+    states = states or _enough_states(model, members, capacity, objective)
     shape = working_shape(model, source, states)
     draw = source.draw(shape[0] * shape[1], seed, None if all_wanted else shape[1])
     blocks, weights = in_blocks(source, held(draw[:2]), shape)
@@ -169,7 +172,9 @@ def _calibrate(
     if goal.objective == "relative":
         weights = jnp.where(is_null(model, optima.best), 0, weights)
         leverage = weights * (1 if model.trace.log else typical / row.unit)
-        census += (weights.sum(), leverage.max() / leverage.sum(), (weights > 0).sum())
+        # A search for a U(g) of 0 ends near it, and not on it.
+        live = weights if model.trace.log else weights * (abs(optima.best) > 1e-6 * typical)
+        census += (live.sum(), leverage.max() / leverage.sum(), (weights > 0).sum())
     suspect = model.trace.differentiable and not model.trace.smooth
     jumps = _has_jumps(model, features, own, other) if suspect else jnp.array(not model.trace.smooth)
     return goal, row, weights, unit[:, None], jumps, census
