@@ -216,6 +216,8 @@ class Phases:
         x = (x + (power(x) == 0)).astype(working_dtype(complex))
         if self.bits is None:
             return x * lax.rsqrt(power(x))
+        if self.bits == 1:  # Spares a large surface its trigonometry.
+            return (2 * jnp.floor(jnp.sign(x.real) / 2) + 1).astype(x.dtype)
         step = 2 * np.pi / 2**self.bits
         angle = step * (jnp.round(jnp.angle(x) / step) % 2**self.bits)
         return lax.complex(jnp.cos(angle), jnp.sin(angle))

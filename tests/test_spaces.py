@@ -18,6 +18,7 @@ SPACES = {
     "sphere": (spaces.Sphere(3, complex), lambda x: abs(np.linalg.norm(x) - 1) < 1e-5),
     "stiefel": (spaces.Stiefel(4, 2, complex), lambda x: np.allclose(x.conj().T @ x, np.eye(2), atol=1e-5)),
     "phases": (spaces.Phases(4), lambda x: np.allclose(abs(x), 1)),
+    "one bit": (spaces.Phases(4, bits=1), lambda x: np.allclose(x**2, 1)),
     "two bits": (spaces.Phases(4, bits=2), lambda x: np.allclose(x**4, 1, atol=1e-5)),
     "covariance": (
         spaces.Covariance(3, 2),

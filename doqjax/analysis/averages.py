@@ -28,7 +28,8 @@ class Average:
             deviations = held((values - mean) * weights)
         # NumPy works in float64; float32 would lose the squares of utilities in very small or large units.
         scale = 1.0 if xp is np else abs(deviations).max() + 1e-30
-        spread = scale * xp.sqrt(xp.square(deviations if xp is np else deviations / scale).sum())
+        squared = np.einsum("i,i", deviations, deviations) if xp is np else jnp.square(deviations / scale).sum()
+        spread = scale * xp.sqrt(squared)
         self._pieces.append(tuple(map(readable, (total, squares, mean, spread))))
 
     def result(self) -> tuple[Any, Any]:

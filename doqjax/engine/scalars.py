@@ -219,7 +219,8 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> li
             # The wide result of an operation that stayed whole, such as a network's layer, stays whole too.
             wide = equation.primitive.name in ("dot_general", *_ELEMENTWISE)
             wholes = whole if equation.primitive.multiple_results else [whole]
-            results = [_Value(array, bulk=wide and np.size(array) > 8) for array in wholes]
+            least = 8 if wide else LARGEST // 2 if any(operand.bulk for operand in operands) else LARGEST
+            results = [_Value(array, bulk=np.size(array) > least) for array in wholes]
         known.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

@@ -16,7 +16,7 @@ from doqjax.engine.sampling import shuffle, with_rare_states
 from doqjax.problem import Problem
 from doqjax.trees import Tree, array_library, as_arrays, describe, held, is_concrete, length, take, working_dtype
 
-CHUNK = 2**23
+CHUNK = 2**21
 """Numbers that are read from the host, or drawn from a sampler, at once."""
 
 
