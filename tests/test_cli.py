@@ -112,7 +112,8 @@ def test_the_papers_figures(run, tmp_path):
         curves = numbers[name]
         assert curves["nested sets, exact map"][size] == pytest.approx(whole, rel=0.005)
         assert curves["best subset"]["1"] == pytest.approx(single, rel=0.005)
-        assert curves["k-means on entries"][size] == pytest.approx(whole * clustered, rel=0.02)
+        # k-means of a round distribution has no preferred rotation, and the utility it earns depends on that.
+        assert curves["k-means on entries"][size] == pytest.approx(whole * clustered, rel=0.04)
 
 
 def test_plots_draw_the_numbers_and_keep_text_as_text(book):

@@ -80,7 +80,7 @@ def test_algorithm_1_matches_the_reference_and_the_default_is_no_worse():
 def test_own_optimizer_and_step_limit():
     states = normals(LARGE)
     still, moving = (
-        doq.design(SQUARED, states, 2, init=[0.1, 0.2], method=Annealing(optimizer=optax.adam(0.2), max_steps=steps))
+        doq.design(SQUARED, states, 2, init=[0.1, 1.5], method=Annealing(optimizer=optax.adam(0.05), max_steps=steps))
         for steps in (1, 150)
     )
     assert not still.info.converged and still.info.steps <= 1 < moving.info.steps <= 150

@@ -44,7 +44,8 @@ def test_gradients_of_the_designed_value_and_of_the_decisions():
         return jnp.stack([report.relative_loss, report.mean_utility, quantizer.decisions.sum()])
 
     point = np.array([1.0, 1.2])  # The budget binds.
-    np.testing.assert_allclose(jax.jit(jax.jacrev(outcome))(point), differences(outcome, point).T, rtol=0.03)
+    # Differences of whole designs carry noise of about 0.001, which matters for the one entry near 0.
+    np.testing.assert_allclose(jax.jit(jax.jacrev(outcome))(point), differences(outcome, point).T, 0.03, 1e-3)
 
 
 def test_gradients_with_a_numerical_optimum_and_a_kink():
@@ -59,7 +60,7 @@ def test_gradients_with_a_numerical_optimum_and_a_kink():
         return jnp.stack([report.mean_utility, quantizer.decisions.sum(), report.optimal_utility])
 
     point = np.array([1.0, 2.0])
-    np.testing.assert_allclose(jax.jit(jax.jacfwd(outcome))(point), differences(outcome, point).T, rtol=0.05)
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(outcome))(point), differences(outcome, point).T, rtol=0.03)
 
 
 def test_derivatives_that_would_be_wrong_are_refused(book):

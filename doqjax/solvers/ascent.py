@@ -52,7 +52,10 @@ def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any) -
     scale = 1 / steepness(gradient - climb.gradient)
     change = (gradient - climb.gradient) * scale
     share = jnp.clip(dot(gradient * scale, change) / (dot(change, change) + 1e-30), 0.3, 1)
-    gradient = gradient + jnp.where(better, 0, share) * (climb.gradient - gradient)
+    mixed = gradient + share * (climb.gradient - gradient)
+    # Opposite gradients only show an overshoot, and their mix would not move at all.
+    mixed = jnp.where(steepness(mixed) > 0.05 * steepness(climb.gradient), mixed, climb.gradient)
+    gradient = jnp.where(better, gradient, mixed)
     point = jnp.where(better, climb.trial, climb.point)
     rate = jnp.where(steepness(climb.gradient) > 1e-30, rate, climb.rate)
     rate = jnp.where(climb.rate > 0, rate, reach / steepness(gradient))

@@ -173,7 +173,7 @@ def _calibrate(
         weights = jnp.where(is_null(model, optima.best), 0, weights)
         leverage = weights * (1 if model.trace.log else typical / row.unit)
         # A search for a U(g) of 0 ends near it, and not on it.
-        live = weights if model.trace.log else weights * (abs(optima.best) > 1e-6 * typical)
+        live = weights if model.trace.log else weights * ((optima.best > 0) | (optima.best < -1e-4 * typical))
         census += (live.sum(), leverage.max() / leverage.sum(), (weights > 0).sum())
     suspect = model.trace.differentiable and not model.trace.smooth
     jumps = _has_jumps(model, features, own, other) if suspect else jnp.array(not model.trace.smooth)

@@ -76,8 +76,15 @@ def optimal_scores(model: Model, search: Search, block: Tree, found: Array | Non
             slope = ascent.tame(jax.grad(model.flat_score)(z, features) * unit, 1e30)
             outside = lax.stop_gradient(z + 1e-2 * unit * slope / ascent.steepness(slope))
             moved = model.project(outside)
-            z += moved - lax.stop_gradient(moved)
-        elif search.kind == "finite":
+            follow, across = moved - lax.stop_gradient(moved), lax.stop_gradient(moved)
+            # At a kink the two sides count in the proportion that cancels their slopes.
+            ahead, back = (
+                lax.stop_gradient(jax.grad(model.flat_score)(at, features) @ (across - z)) for at in (z, across)
+            )
+            share = jnp.where((ahead > 0) & (back < 0), ahead / (ahead - back), 0)
+            near, far = (model.flat_score(at + follow, features) for at in (z, jnp.where(share > 0, across, z)))
+            return near + share * (far - near - lax.stop_gradient(far - near))
+        if search.kind == "finite":
             z = model.project(z)
         return model.flat_score(z, features)
 
