@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import MaxNLocator
 
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import QUANTILES, Report
@@ -83,7 +83,7 @@ def loss(results: Sweep, *, bits: bool = False, label: str | None = None, ax: Ax
     ax.set_yscale("log" if (values > 0).all() else "linear")
     if not bits:
         ax.set_xscale("log", base=2)
-        ax.xaxis.set_major_formatter(ScalarFormatter())
+        ax.xaxis.set_major_formatter("{x:g}")
     ax.grid(True, which="both", alpha=0.3)
     _legend(ax, label)
     return ax
