@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from doqjax.designer import Solver, design
+from doqjax.designer import design
 from doqjax.encoders import Nearest
 from doqjax.engine.black_box import reporting
 from doqjax.engine.model import Layout, model_of
@@ -17,6 +17,7 @@ from doqjax.problems import squared_error
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.cells import best_for_cells
 from doqjax.solvers.optima import plan_search, search_hard, solve_blocks
+from doqjax.task import Task
 from doqjax.trees import Tree, length, replace
 
 __all__ = ["best_decisions", "kmeans", "random"]
@@ -40,8 +41,9 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
 
 def random(problem: Problem, states: Tree, size: int, *, key: Array | None = None) -> Quantizer:
     """The best decisions of `size` random states."""
-    solver = Solver(problem, states, size, key=key, method=Alternating(working_set=max(4096, size)))
-    return Quantizer(problem, solver.job.model.trace.decision.unravel(np.asarray(solver.init().decisions).T[:size]))
+    with reporting(problem):
+        task = Task(problem, states, size, key=key, method=Alternating(working_set=max(4096, size)))
+        return Quantizer(problem, task.decisions(task.method.init(task.job, None)))
 
 
 def kmeans(
@@ -75,7 +77,7 @@ def kmeans(
     with reporting(problem):
         # The job's size is only its capacity here, so it may exceed a finite set's.
         fitted = size if problem.members is None else min(size, length(problem.members))
-        job = Solver(problem, states, fitted, objective=objective, weights=weights, key=key).job
+        job = Task(problem, states, fitted, objective=objective, weights=weights, key=key).job
         job = replace(job, size=size, capacity=size)
         chosen = Layout.of(decisions, 1).ravel(decisions, np).T
         chosen = best_for_cells(job, chosen, quantizer.encode(job.states), job.seed)

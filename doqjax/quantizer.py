@@ -14,10 +14,10 @@ from doqjax.encoders import BestUtility, Codebook, Encoder, encode_block
 from doqjax.engine.black_box import reporting
 from doqjax.engine.blocks import capacity_for, tiling
 from doqjax.engine.model import Layout, Model, Trace, model_of
-from doqjax.engine.states import States, as_states, fit_shape, library, map_states, readable
+from doqjax.engine.states import States, as_states, fit_shape, map_states
 from doqjax.problem import Problem
 from doqjax.spaces import fit_decisions, stacked
-from doqjax.trees import Tree, describe, is_concrete, length, pytree, shapes, static, take
+from doqjax.trees import Tree, array_library, describe, is_concrete, length, pytree, readable, shapes, static, take
 
 
 @pytree
@@ -126,7 +126,7 @@ class Quantizer:
             if is_concrete(indices):
                 found = readable(indices)
                 if is_concrete(low := found.min()) and low < 0:
-                    row = first + int(library(found).argmin(found))
+                    row = first + int(array_library(found).argmin(found))
                     raise ValueError(f"the utility of every decision is NaN for row {row} of the states")
         return indices
 

@@ -56,9 +56,26 @@ def held(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf), tree)
 
 
+def is_split(array: Any) -> bool:
+    """Whether a concrete array is spread over several devices."""
+    return isinstance(array, jax.Array) and is_concrete(array) and not array.is_fully_replicated
+
+
+def _is_near(array: Any) -> bool:
+    """Whether NumPy can read an array at little cost."""
+    if not isinstance(array, jax.Array | jax.core.Tracer):
+        return True
+    return is_concrete(array) and not is_split(array) and (array.size < 2**16 or jax.default_backend() == "cpu")
+
+
 def array_library(*trees: Tree) -> Any:
-    """NumPy for concrete values, where small operations then compile nothing, and `jax.numpy` for tracers."""
-    return np if is_concrete(*trees) else jnp
+    """NumPy, which compiles nothing, where it can read all the leaves at little cost; otherwise `jax.numpy`."""
+    return np if all(map(_is_near, jax.tree.leaves(trees))) else jnp
+
+
+def readable(array: Any) -> Any:
+    """NumPy's view of an array where that costs little; otherwise the array."""
+    return np.asarray(array) if _is_near(array) else array
 
 
 def working_dtype(dtype: Any = float) -> np.dtype:

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from doqjax.engine.states import library, readable
-from doqjax.trees import array_library, held
+from doqjax.trees import array_library, held, readable
 
 
 class Average:
@@ -14,7 +13,7 @@ class Average:
         self._pieces: list[tuple[Any, ...]] = []
 
     def add(self, values: Any, weights: Any = None) -> None:
-        xp = jnp if library(weights) is jnp else library(values)
+        xp = array_library(values, weights)
         values = xp.asarray(values, float)
         if weights is None:
             total = squares = float(len(values))

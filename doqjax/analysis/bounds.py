@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from doqjax.designer import Solver
 from doqjax.engine.black_box import reporting
 from doqjax.engine.states import States
 from doqjax.methods import Annealing
 from doqjax.problem import Problem
 from doqjax.solvers.job import Job
 from doqjax.solvers.selection import swap, worth_table
+from doqjax.task import Task
 from doqjax.trees import Tree, check_count, length
 
 LARGEST = 2**27
@@ -48,7 +48,7 @@ def lower_bound(
     if count * length(members) > LARGEST:
         raise ValueError(f"{length(members)} candidates times {count} states is more than the limit of {LARGEST:,}")
     with reporting(problem):
-        job = Solver(problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)).job
+        job = Task(problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)).job
         if job.weights.size < count:
             raise ValueError(f"{count} states of this size do not fit in the working set; pass fewer")
         regrets = _regrets(job, job.model.trace.decision.ravel(members))

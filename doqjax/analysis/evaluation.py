@@ -56,13 +56,10 @@ def evaluate(
         raise ValueError("samples is the number of draws from a sampler; slice an array of states instead")
     if quantizer.observes and observations is None:
         raise ValueError("this quantizer encodes observations: pass observations=, row by row with the states")
-    if observations is not None and callable(states):
-        raise ValueError("observations need arrays that match row by row, not a sampler")
 
     source = States(scored, states, weights, key=key, samples=samples)
     seen = quantizer.inputs_from(source.data if observations is None else observations)
-    if observations is not None and seen.count != source.count:
-        raise ValueError(f"got {seen.count} observations for {source.count} states")
+    observed = None if observations is None else source.matching(seen)
     model = model_of(problem, source.layout) if problem else quantizer.model(source.layout)
     if problem or quantizer.info is None:
         _check_feasible(model, quantizer)
@@ -73,7 +70,7 @@ def evaluate(
     link = None if link is None else check_link(link, len(quantizer))
 
     with reporting(scored), np.errstate(all="ignore"):
-        judge = Judge(quantizer, scored, model, source, seen if observations is not None else None, link, programs)
+        judge = Judge(quantizer, scored, model, source, observed, link, programs)
         fields = judge.report()
 
     # A derivative misses the states that cross between cells, unless they lose nothing by crossing.

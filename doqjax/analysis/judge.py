@@ -17,13 +17,13 @@ from doqjax.engine.goal import is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
 from doqjax.engine.sampling import shuffle
-from doqjax.engine.states import States, gather, in_working_precision, library, map_states, readable
+from doqjax.engine.states import States, gather, in_working_precision, map_states
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.job import in_blocks, working_shape
 from doqjax.solvers.optima import Search, optimal_scores, plan_search, search_hard, solve
-from doqjax.trees import Tree, array_library, held, is_concrete, length, take
+from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, take
 
 CONSTRAINT = ""  # The cost's name among the metrics.
 
@@ -112,17 +112,17 @@ class Judge:
         function = _SCORE_BLOCK[is_concrete(self.scoring, states)]
         results = jax.tree.map(readable, map_states(function, self.model.block, self.scoring, (states, cells)))
         score = results["score"]
-        if is_concrete(found := library(score).isnan(score).any()) and found:
-            row = first + int(library(score).isnan(score).argmax())
+        if is_concrete(found := array_library(score).isnan(score).any()) and found:
+            row = first + int(array_library(score).isnan(score).argmax())
             raise ValueError(f"the utility of the chosen decision is NaN for row {row} of the states")
         return readable(cells), results
 
     def _utility(self, score: Any) -> Any:
-        xp = library(score)
+        xp = array_library(score)
         return xp.exp(xp.asarray(score, float)) if self.model.trace.log else xp.asarray(score, float)
 
     def _add_losses(self, score: Any, best: Any, weights: Any) -> None:
-        xp = jnp if jnp in (library(score), library(best)) else np
+        xp = array_library(score, best)
         best = xp.where(best >= score, best, score)  # A search may have fallen short of the quantizer.
         null = is_null(self.model, best)
         if self.search.kind == "numerical" and not self.model.trace.log:
@@ -205,7 +205,7 @@ class Judge:
 
 def _count(cells: Any, weights: Any, size: int) -> Any:
     """The weight in each cell."""
-    if library(cells) is np and library(weights) is np:
+    if array_library(cells, weights) is np:
         return np.bincount(cells, weights, size).astype(float)
     return readable(_count_on_devices(cells, weights, size))
 

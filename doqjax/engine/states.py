@@ -14,26 +14,22 @@ from doqjax.engine.blocks import padded, states_first, states_last
 from doqjax.engine.model import Layout
 from doqjax.engine.sampling import shuffle, with_rare_states
 from doqjax.problem import Problem
-from doqjax.trees import Tree, array_library, as_arrays, describe, held, is_concrete, length, take, working_dtype
+from doqjax.trees import (
+    Tree,
+    array_library,
+    as_arrays,
+    describe,
+    held,
+    is_concrete,
+    is_split,
+    length,
+    readable,
+    take,
+    working_dtype,
+)
 
 CHUNK = 2**21
 """Numbers that are read from the host, or drawn from a sampler, at once."""
-
-
-def is_split(array: Any) -> bool:
-    """Whether a concrete array is spread over several devices."""
-    return isinstance(array, Array) and is_concrete(array) and not array.is_fully_replicated
-
-
-def readable(array: Any) -> Any:
-    """NumPy's view of an array where that is free, since NumPy compiles nothing; otherwise the array."""
-    if isinstance(array, Array) and (not is_concrete(array) or is_split(array)):
-        return array
-    return np.asarray(array) if jax.default_backend() == "cpu" or np.size(array) < 2**16 else array
-
-
-def library(array: Any) -> Any:
-    return jnp if isinstance(array, Array) else np
 
 
 def as_states(states: Tree, name: str = "states") -> Tree:
@@ -62,12 +58,12 @@ def check_values(problem: Problem | None, states: Tree, first: int = 0, name: st
     faults = [
         (f"holds NaN or infinity, or a number too large for {leaf.dtype}", ~finite)
         for leaf in jax.tree.leaves(states)
-        if is_concrete(finite := library(leaf).isfinite(leaf)) and not finite.all()
+        if is_concrete(finite := array_library(leaf).isfinite(leaf)) and not finite.all()
     ]
     if problem and problem.definition.check:
         faults += problem.bind(problem.definition.check)(states).items()
     for complaint, mask in faults:
-        if is_concrete(found := library(mask).any(mask)) and found:
+        if is_concrete(found := array_library(mask).any(mask)) and found:
             row = mask.reshape(len(mask), -1).any(1).argmax() if np.ndim(mask) else 0
             raise ValueError(f"row {first + int(row)} of the {name} {complaint}")
 
@@ -155,7 +151,7 @@ class States:
 
     def chunks(self) -> Iterator[tuple[slice, Tree]]:
         """All the states, checked, in pieces that fit in memory."""
-        on_host = all(isinstance(readable(leaf), np.ndarray) for leaf in jax.tree.leaves(self.data))
+        on_host = array_library(self.data) is np
         resident = all(isinstance(leaf, Array) for leaf in jax.tree.leaves(self.data))
         step = self.count if not self.sampler and (resident or not on_host) else self.chunk
         for index, first in enumerate(range(0, self.count, step)):
@@ -169,6 +165,14 @@ class States:
         """Some consecutive rows of an array of states, checked."""
         whole = rows.stop - rows.start == self.count
         return self._checked(self.data if whole else take(self.data, rows), rows.start)
+
+    def matching(self, observations: "States") -> "States":
+        """`observations`, if they have a row for each of these states."""
+        if self.sampler or observations.sampler:
+            raise ValueError("observations need arrays that match row by row, not a sampler")
+        if observations.count != self.count:
+            raise ValueError(f"got {observations.count} observations for {self.count} states")
+        return observations
 
     def check(self) -> None:
         """Check every state of an array. A sampler's states are checked as they are drawn."""

@@ -14,10 +14,10 @@ from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
 from doqjax.engine.sampling import FEW_DIMENSIONS
-from doqjax.engine.states import Draw, States, readable
+from doqjax.engine.states import Draw, States
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
-from doqjax.trees import Tree, held, is_concrete, length, pytree, replace, static, where
+from doqjax.trees import Tree, held, is_concrete, length, pytree, readable, replace, static, where
 
 MAX_BYTES = 2**28
 """The most that the working set's states may take."""
