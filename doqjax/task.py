@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from doqjax.encoders import BestUtility, Encoder, Priced
@@ -117,4 +118,5 @@ class Task:
             return refuse(self.decisions(state), inputs, "a design whose utility jumps or has no gradient")
         sample = in_blocks(self.source, self.draw[:2], job.weights.shape)
         moving = sensitivity.Inputs(model, *sample)
-        return layout.unravel(sensitivity.attach(job, flat, -state.worth, moving).T)
+        loss = jnp.take(state.history, state.round - 1, mode="clip")
+        return layout.unravel(sensitivity.attach(job, flat, loss, moving).T)

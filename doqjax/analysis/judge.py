@@ -12,7 +12,7 @@ from jax import Array
 
 from doqjax.analysis.averages import Average, quantiles
 from doqjax.analysis.report import QUANTILES
-from doqjax.engine.blocks import per_state, spread, states_last
+from doqjax.engine.blocks import per_state_fenced, spread, states_last
 from doqjax.engine.goal import is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
@@ -68,7 +68,7 @@ def _differentiably(function: Callable[..., Tree], *blocks: Tree) -> Tree:
 
 
 _SCORE_BLOCK = {
-    True: functools.partial(_score_block, per_state),
+    True: functools.partial(_score_block, per_state_fenced),
     False: functools.partial(_score_block, _differentiably),
 }
 
@@ -121,13 +121,13 @@ class Judge:
         xp = array_library(score)
         return xp.exp(xp.asarray(score, float)) if self.model.trace.log else xp.asarray(score, float)
 
-    def _add_losses(self, score: Any, best: Any, weights: Any) -> None:
+    def _add_losses(self, score: Any, utility: Any, best: Any, weights: Any) -> None:
         xp = array_library(score, best)
-        best = xp.where(best >= score, best, score)  # A search may have fallen short of the quantizer.
+        best = xp.fmax(best, score)  # A search may have fallen short of the quantizer.
         null = is_null(self.model, best)
         if self.search.kind == "numerical" and not self.model.trace.log:
             null |= abs(best) < 1e-6 * abs(score)  # A search for a U(g) of 0 ends near it, and not on it.
-        regret = self._utility(best) - self._utility(score)
+        regret = self._utility(best) - utility
         if self.model.trace.log:
             relative = -xp.expm1(xp.where(null, 0, score) - xp.where(null, 0, best))
         else:
@@ -150,7 +150,8 @@ class Judge:
                 inputs = states if self.seen is None else self.seen.part(rows)
                 cells, results = self._score(states, inputs, rows.start)
                 sent = sent + _count(cells, weights, size)
-                self.averages["utility"].add(self._utility(results["score"]), weights)
+                utility = self._utility(results["score"])
+                self.averages["utility"].add(utility, weights)
                 for name, values in results["metrics"].items():
                     self.metrics[name].add(values, weights)
                 costs = getattr(self.quantizer.encoder, "costs", None)
@@ -158,7 +159,7 @@ class Judge:
                     costs = costs if self.scoring.link is None else self.scoring.link @ costs
                     self.metrics[CONSTRAINT].add(readable(take(costs, cells)), weights)
                 if self.scoring.search:
-                    self._add_losses(results["score"], results["best"], weights)
+                    self._add_losses(results["score"], utility, results["best"], weights)
                 bar.update(rows.stop - rows.start)
         self.loss_samples = source.count
         if not self.scoring.search:
@@ -172,7 +173,8 @@ class Judge:
         if not is_concrete(self.model, states):
             moving = optimal_scores(self.model, held(self.search), states_last(states), found)
             best += jnp.where(jnp.isfinite(best), moving - held(moving), 0)
-        self._add_losses(self._score(states, inputs, 0)[1]["score"], best, weights)
+        score = self._score(states, inputs, 0)[1]["score"]
+        self._add_losses(score, self._utility(score), best, weights)
         self.loss_samples = min(self.source.count, len(best))
 
     def _fields(self, shares: Any) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def padded(states: int) -> int:
     return (states + 15) // 32 * 32 + 16
 
 
-def fenced(function: Callable[..., Array], *args: Tree) -> Array:
+def fenced(function: Callable[..., Tree], *args: Tree) -> Tree:
     """Call a function whose inputs and result are real arrays in memory.
 
     On a CPU, XLA would fuse it with its neighbours, and then compute it once for each reader or, after a
@@ -75,6 +75,11 @@ def per_state(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     pairs = zip(leaves, shapes, strict=True)
     whole = [jnp.stack(leaf).reshape(*shape.shape, -1) if isinstance(leaf, list) else leaf for leaf, shape in pairs]
     return jax.tree.unflatten(structure, whole)
+
+
+def per_state_fenced(function: Callable[..., Tree], *blocks: Tree) -> Tree:
+    """`per_state` for blocks that were gathered or transposed, or a result that has many readers."""
+    return fenced(functools.partial(per_state, function), *blocks)
 
 
 def table(value: Callable[[Tree, Tree], Array], decisions: Tree, block: Tree) -> Array:

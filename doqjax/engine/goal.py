@@ -34,6 +34,15 @@ def is_null(model: Model, best: Any) -> Any:
     return best == -jnp.inf if model.trace.log else abs(best) < jnp.finfo(best.dtype).tiny
 
 
+@jax.custom_jvp
+def _at_least_worst(worth: Array) -> Array:
+    return jax.lax.select(worth > WORST, worth, jnp.full_like(worth, WORST))
+
+
+# A derivative that asked whether the floor is reached would compute the utility again for each coordinate.
+_at_least_worst.defjvp(lambda primals, tangents: (_at_least_worst(*primals), *tangents))
+
+
 @pytree
 class Goal:
     objective: str = static()
@@ -60,7 +69,7 @@ class Goal:
         worth = -self.regret(model, model.score(x, row.features), row)
         if self.cost:
             worth -= self.price * self.cost(x, row.state)
-        return jax.lax.select(worth > WORST, worth, jnp.full_like(worth, WORST))
+        return _at_least_worst(worth)
 
     def in_own_units(self, model: Model, loss: Any) -> Any:
         """A mean of negated worths, as the objective's value in the utility's units."""

@@ -9,7 +9,7 @@ from jax import Array
 
 from doqjax.engine.blocks import Choice
 from doqjax.solvers import noise
-from doqjax.solvers.cells import assign_all, best_for_cells, open_prices, totals
+from doqjax.solvers.cells import assign_all, best_for_cells, loss_of, open_prices, totals
 from doqjax.solvers.driver import HISTORY, State, first_state
 from doqjax.solvers.job import Job
 from doqjax.trees import check_count, check_positive
@@ -66,5 +66,5 @@ def _iterate(job: Job, state: State, cells: Array | None, tolerance: Any, max_st
         steps=state.steps + 1,
         converged=converged,
         done=converged | (state.steps + 1 >= max_steps),
-        history=state.history.at[jnp.minimum(state.round, HISTORY - 1)].set(-worth),
+        history=state.history.at[jnp.minimum(state.round, HISTORY - 1)].set(loss_of(sums.known)),
     )

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
 from doqjax.engine.blocks import pick
 from doqjax.solvers import noise
-from doqjax.solvers.cells import assign_all, fit_cells, open_prices
+from doqjax.solvers.cells import assign_all, fit_cells, loss_of, open_prices
 from doqjax.solvers.driver import State, first_state
 from doqjax.solvers.improving import Result, decision_adam, improve
 from doqjax.solvers.job import Job
@@ -33,6 +34,7 @@ class Agenda(NamedTuple):
     start: Any
     start_prices: Any
     rate: Any  # Each best decision's step size.
+    known: Any  # As in `Totals`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +67,8 @@ class Annealing:
         """`stage` is "whole", or "brief" or "polish" for shorter searches near the start."""
         state = first_state(job, start)
         plan = schedule(job, stage, start is not None, self.effort, self.max_steps, self.tolerance)
-        agenda = Agenda(plan, state.round, state.round, state.decisions, state.prices, state.missed)
+        known = np.stack([state.missed] * 2)
+        agenda = Agenda(plan, state.round, state.round, state.decisions, state.prices, state.missed, known)
         return state._replace(extra=agenda)
 
     def update(self, job: Job, state: State) -> State:
@@ -78,10 +81,10 @@ def _round(optimizer: optax.GradientTransformation, job: Job, state: State) -> S
     this = read_round(pick(agenda.plan, agenda.row))
     seed = noise.mix(job.seed, state.round)
 
-    best = Result(state.decisions, state.prices, state.worth, state.missed, agenda.rate)
+    best = Result(state.decisions, state.prices, state.worth, state.missed, agenda.rate, agenda.known)
     found, steps, converged = improve(optimizer, job, this, _challenger(job, this, best, agenda, seed), seed)
-    best = where((this.replaces > 0) | (found.worth > best.worth - this.slack * abs(best.worth)), found, best)
-    idle = jnp.where((this.replaces > 0) | (best.worth - state.worth > this.gain * abs(best.worth)), 0, agenda.idle + 1)
+    best = where((this.replaces > 0) | (found.worth > best.worth - this.slack * best.scale), found, best)
+    idle = jnp.where((this.replaces > 0) | (best.worth - state.worth > this.gain * best.scale), 0, agenda.idle + 1)
     row = jnp.where(idle > this.patience, this.exit, agenda.row + 1)
     return State(
         *best[:4],
@@ -89,8 +92,8 @@ def _round(optimizer: optax.GradientTransformation, job: Job, state: State) -> S
         steps=state.steps + steps,
         converged=converged,
         done=this.last > 0,
-        history=state.history.at[state.round].set(-best.worth, wrap_negative_indices=False),
-        extra=agenda._replace(row=row, idle=idle, rate=best.rate),
+        history=state.history.at[state.round].set(loss_of(best.known), wrap_negative_indices=False),
+        extra=agenda._replace(row=row, idle=idle, rate=best.rate, known=best.known),
     )
 
 

@@ -18,11 +18,12 @@ class Totals(NamedTuple):
     """Weighted sums over the states that each decision serves."""
 
     mass: Array
+    missed: Array  # What would be lost without the decision.
     worth: Array
     gain: Array  # Over the decisions that these are compared with.
-    missed: Array  # What would be lost without the decision.
     gradient: Array
     sent: Array  # The mass that is sent each index. It differs from `mass` on a noisy link.
+    known: Array  # Mass and worth again, of the solved states alone. Only there is a worth a true regret.
 
 
 def assign(job: Job, decisions: Array, prices: Array, rows: Row, blur: Blur | None = None) -> Choice:
@@ -53,34 +54,48 @@ def totals(
 ) -> Totals:
     """Total `count` blocks from block `first` on, with the cells that `cells_of(index, rows)` gives."""
 
-    def measure(z: Array, other: Array | None, rows: Row, weights: Array, margin: Array) -> Array:
-        if gradients:
-            worth, gradient = per_state(jax.value_and_grad(job.worth), z, rows)
-            slopes = [ascent.tame(gradient[i] * job.unit[i], 1e6) for i in range(len(z))]
-        else:
-            worth, slopes = per_state(job.worth, z, rows), []
-        gain = worth if other is None else worth - per_state(job.worth, other, rows)
-        return jnp.stack([weights, *(column * weights for column in (worth, gain, margin, *slopes))])
+    def measure(z: Array, other: Array | None, rows: Row) -> list[Array]:
+        """The worth, gain and slopes at each state, of its own decision or of one that all share."""
 
-    def add(offset: Array, sums: Array) -> Array:
-        index = lax.rem(first + offset, job.blocks)
+        def each(function: Callable[[Array, Row], Any], z: Array) -> Any:
+            return per_state(function, z, rows) if z.ndim > 1 else per_state(partial(function, z), rows)
+
+        worth, gradient = each(jax.value_and_grad(job.worth), z) if gradients else (each(job.worth, z), ())
+        slopes = [ascent.tame(gradient[i] * job.unit[i], 1e6) for i in range(len(gradient))]
+        return [worth, worth if other is None else worth - each(job.worth, other), *slopes]
+
+    def weighted(pair: tuple[Array, Array | None], rows: Row, weights: Array, margin: Array) -> Array:
+        return jnp.stack([weights, *(column * weights for column in (margin, *measure(*pair, rows)))])
+
+    def block_sums(index: Array) -> Array:
         rows, weights = job.block(index)
         cells, best, second = cells_of(index, rows)
-        margin = best - jnp.maximum(second, WORST)
+        margin, pairs = best - jnp.maximum(second, WORST), jax.tree.map(jnp.transpose, (decisions, versus))
         if job.goal.link is None:
-            z, other = spread(jax.tree.map(jnp.transpose, (decisions, versus)), cells)
-            return sums + cell_sums(fenced(measure, z, other, rows, weights, margin), cells, job.capacity)
+            return cell_sums(fenced(weighted, spread(pairs, cells), rows, weights, margin), cells, job.capacity)
 
-        def received(k: Array, arrivals: Array) -> Array:
-            z, other = spread(jax.tree.map(jnp.transpose, (decisions, versus)), jnp.full(job.width, k))
-            return fenced(measure, z, other, rows, weights * arrivals[cells], margin).sum(1)
+        def received(pair: tuple[Array, Array | None], arrivals: Array) -> Array:
+            columns = fenced(lambda pair, rows: jnp.stack(measure(*pair, rows)), pair, rows)
+            return jnp.matmul(columns, weights * jnp.take(arrivals, cells, mode="clip"), precision="highest")
 
-        columns = lax.map(lambda pair: received(*pair), (jnp.arange(job.capacity), job.goal.link.T))
-        return sums + jnp.concatenate([columns, cell_sums(weights[None], cells, job.capacity)], 1)
+        sent = cell_sums(jnp.stack([weights, margin * weights]), cells, job.capacity)
+        measured = lax.map(lambda each: received(*each), (pairs, job.goal.link.T))
+        return jnp.hstack([jnp.matmul(job.goal.link.T, sent, precision="highest"), measured, sent[:, :1]])
+
+    def add(offset: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums = carry[0] + block_sums(lax.rem(first + offset, job.blocks))
+        return sums, carry[1] if job.solved is None else jnp.where(offset < job.solved, sums, carry[1])
 
     linked, slopes = job.goal.link is not None, len(decisions) * gradients
-    sums = lax.fori_loop(0, count, add, jnp.zeros((job.capacity, 4 + slopes + linked))).T
-    return Totals(sums[0], sums[1], sums[2], sums[3], sums[4 : 4 + slopes], sums[-1 if linked else 0])
+    zeros = jnp.zeros((job.capacity, 4 + slopes + linked))
+    sums, solved = (part.T for part in lax.fori_loop(0, count, add, (zeros, zeros)))
+    known = (sums if job.solved is None else solved)[:3:2]
+    return Totals(sums[0], sums[1], sums[2], sums[3], sums[4 : 4 + slopes], sums[-1 if linked else 0], known)
+
+
+def loss_of(known: Array) -> Array:
+    """The objective's loss, from `Totals.known`."""
+    return -known[1].sum() / jnp.maximum(known[0].sum(), 1e-30)
 
 
 def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any) -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from doqjax.engine.blocks import Blur
 from doqjax.solvers import ascent, noise
-from doqjax.solvers.cells import Totals, assign, code_lengths, totals
+from doqjax.solvers.cells import Totals, assign, code_lengths, loss_of, totals
 from doqjax.solvers.job import Job
 from doqjax.solvers.schedule import Round
 from doqjax.trees import where
@@ -40,6 +40,11 @@ class Result(NamedTuple):
     worth: Array
     missed: Array
     rate: Array
+    known: Array
+
+    @property
+    def scale(self) -> Array:
+        return abs(loss_of(self.known))
 
 
 class _Loop(NamedTuple):
@@ -60,11 +65,16 @@ def improve(
     One loop takes both kinds of step, so that the utility and its gradient compile once.
     """
     radius = radius_of(job, start.decisions)
+    # A cell that is far from all others is much smaller than its radius, and the last steps must not leave it.
+    extent = 4 * jnp.sqrt(2 * start.rate * abs(start.known[1]) / jnp.maximum(start.known[0], 1e-30))
+    reach = (
+        jnp.where((this.slack == 0) | (start.rate == 0), radius, jnp.clip(extent, 0.01 * radius, radius)) * this.pace
+    )
     state_words = noise.bits(seed, (job.width,))
     slopes = job.model.trace.differentiable
 
     def measure(loop: _Loop, soft: Array, left: Array) -> Totals:
-        size = jnp.where(soft & (this.heat > 0), this.heat * abs(start.worth) * left**2, 0)
+        size = jnp.where(soft & (this.heat > 0), this.heat * start.scale * left**2, 0)
         words = noise.bits(noise.mix(seed, loop.step), (job.capacity,))
         blur = Blur(size, words, state_words) if slopes else None
         return totals(
@@ -88,10 +98,7 @@ def improve(
         ahead = job.project(climb.point + rate * climb.gradient * job.unit) - climb.point
         allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
         updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
-        # A cell that is far from all others is much smaller than its radius, and the last steps must not leave it.
-        extent = jnp.clip(4 * jnp.sqrt(2 * loop.climb.rate * abs(sums.worth) / mass), 0.01 * radius, radius)
-        reach = jnp.where((this.slack == 0) | (loop.climb.rate == 0), radius, extent) * this.pace * left
-        softly = jnp.transpose(updates) * job.unit * reach
+        softly = jnp.transpose(updates) * job.unit * (reach * left)
         firmly = ahead + momentum
         if job.model.trace.smooth:  # Other spaces may have no decisions between two that are far apart.
             firmly *= jnp.minimum(1, 0.5 * radius / jnp.linalg.norm(firmly / job.unit, axis=0))
@@ -110,16 +117,15 @@ def improve(
             prices = job.rate_price * code_lengths(sums.sent) + 0 * prices
             worth -= jnp.nansum(prices * sums.sent) / sums.sent.sum()
             prices = jnp.where(soft, 0.9 * loop.prices + 0.1 * prices, prices)
-        result = Result(
-            loop.climb.trial, loop.prices, worth, jnp.where(sums.sent > 0, sums.missed, -1), loop.climb.rate
-        )
+        missed = jnp.where(sums.sent > 0, sums.missed, -1)
+        result = Result(loop.climb.trial, loop.prices, worth, missed, loop.climb.rate, sums.known)
         # A challenger that gains little compared with how far it lags will not catch up.
         lag = jnp.where(this.chase > 0, this.chase * (start.worth - worth), 0)
-        gained = worth - loop.best.worth > jnp.maximum(this.tolerance * abs(worth), lag)
+        gained = worth - loop.best.worth > jnp.maximum(this.tolerance * result.scale, lag)
         loop = loop._replace(
             step=loop.step + 1,
             stalled=jnp.where(gained, 0, loop.stalled + 1),
-            settled=worth - loop.best.worth <= 2e-3 * abs(worth),
+            settled=worth - loop.best.worth <= 2e-3 * result.scale,
             prices=prices,
             best=where(~soft & (worth > loop.best.worth), result, loop.best),
         )

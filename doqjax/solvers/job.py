@@ -32,6 +32,7 @@ class Job:
     rows: Row
     weights: Array
     optima: Array  # Each state's best decision.
+    solved: Any  # The blocks whose optima were searched for in earnest, or None for all.
     search: Search
     extras: Array | None  # Further candidates in rows, where the states' optima are not enough.
     unit: Array  # The scale of each coordinate of a decision, as a column.
@@ -128,9 +129,11 @@ def prepare(
     goal, row, weights, unit, jumps, census = _calibrate(model, goal, blocks, weights, optima, extras)
     _check(*map(readable, census))
     rows = row._replace(features=optima.features)
+    solved = thorough if objective == "mean" and search.kind == "numerical" and not search.valued else None
     job = Job(
-        model, goal, rows, weights, optima.decisions, search, extras, unit, jumps, size, seed, blocks, None, capacity
-    )
+        model, goal, rows, weights, optima.decisions, solved, search, extras, unit, jumps, size, seed, blocks,
+        rate_price=None, capacity=capacity,
+    )  # fmt: skip
     return job, draw
 
 

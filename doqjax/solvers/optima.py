@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from doqjax.engine.blocks import choose, per_state, pick, put, spread, states_last
+from doqjax.engine.blocks import choose, per_state, per_state_fenced, pick, put, spread, states_last
 from doqjax.engine.model import Model
 from doqjax.solvers import ascent, noise
 from doqjax.trees import Tree, array_library, is_concrete, length, pytree, replace, static
@@ -34,16 +34,16 @@ class Search:
 
 def solve(model: Model, search: Search, block: Tree) -> Optima:
     """The optima of a block of states."""
-    features = per_state(model.features, block)
+    features = per_state_fenced(model.features, block)
     if search.kind == "closed":
-        decisions = per_state(lambda g: model.trace.decision.ravel(model.closed_form(g)), block)
-        return Optima(features, decisions, per_state(model.flat_score, decisions, features))
+        decisions = per_state_fenced(lambda g: model.trace.decision.ravel(model.closed_form(g)), block)
+        return Optima(features, decisions, per_state_fenced(model.flat_score, decisions, features))
 
     start = choose(model.flat_score, search.anchors, features, tile=model.tile)
     decisions, best = spread(search.anchors, start.cells), start.best
     if search.kind == "numerical":
         assert search.unit is not None
-        project = functools.partial(per_state, model.project)
+        project = functools.partial(per_state_fenced, model.project)
         if model.trace.differentiable:
             both = functools.partial(per_state, jax.value_and_grad(model.flat_score))
             decisions, best = ascent.ascend(lambda z: both(z, features), project, decisions, search.unit, search.steps)

@@ -44,8 +44,7 @@ def place(job: Job, decisions: Array, vacant: Array, rivals: Array, near: Any, c
         def score(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             rows, weights = job.block(index)
             worth = fenced(functools.partial(table, job.worth), tried.T, rows)
-            joined = [jnp.where(joins[k], worth[k], WORST) for k in range(tile)]
-            raised = functools.reduce(jnp.maximum, joined, pick(carry[1], index))
+            raised = fenced(_raised, pick(carry[1], index), worth, joins)
             sums = jnp.matmul(jnp.maximum(worth, raised), weights, precision="highest")
             return carry[0] + sums, put(carry[1], raised, index)
 
@@ -64,6 +63,10 @@ class _Placing(NamedTuple):
     floor: Array
     read: Array
     winner: Array
+
+
+def _raised(floor: Array, worth: Array, joins: Array) -> Array:
+    return functools.reduce(jnp.maximum, [jnp.where(joins[k], worth[k], WORST) for k in range(len(worth))], floor)
 
 
 def _candidates(job: Job, tile: int, old: Array, floor: Array, near: Any, count: Any, seed: Array) -> Array:
