@@ -12,7 +12,7 @@ from doqjax.engine.states import States, gather
 from doqjax.methods import Alternating, Annealing, Selection
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
-from doqjax.solvers import driver, limits
+from doqjax.solvers import limits
 from doqjax.solvers.driver import Method, State
 from doqjax.solvers.job import in_blocks
 from doqjax.task import Task
@@ -71,7 +71,7 @@ def design(
             return _with_network(task, observations)
         if limit is not None:
             return _within(task, limit)
-        quantizer = task.quantizer(state := driver.solve(task.method, task.job, task.start))
+        quantizer = task.quantizer(state := task.solve())
     if link is None and is_concrete(state) and (spare := int((np.asarray(state.missed)[:size] <= 0).sum())):
         warnings.warn(f"fewer decisions suffice: {spare} of these {size} gain nothing", SpareDecisions, 2)
     return quantizer

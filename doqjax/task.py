@@ -1,21 +1,24 @@
 """Between the user and the solvers: arguments become a job, and a solver's state becomes a quantizer."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.goal import OBJECTIVES, check_link
 from doqjax.engine.model import feasible, model_of
 from doqjax.engine.refusal import refuse
+from doqjax.engine.sampling import FEW_STATES
 from doqjax.engine.states import States
 from doqjax.methods import Annealing, Selection
 from doqjax.problem import Problem
 from doqjax.quantizer import Info, Quantizer
-from doqjax.solvers import sensitivity
+from doqjax.solvers import driver, sensitivity
 from doqjax.solvers.driver import Method, State
 from doqjax.solvers.job import Job, in_blocks, prepare
 from doqjax.solvers.noise import seed_of
@@ -69,11 +72,24 @@ class Task:
 
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
         fixed = held((model, members, link, self._cost))
-        self.job, self.draw = prepare(
-            fixed[0], source, fixed[1], size, objective, seed,
+        self._prepare = functools.partial(
+            prepare, fixed[0], source, fixed[1], size, objective, seed,
             states=self.method.working_set, link=fixed[2], cost=fixed[3],
             priced=limited or (link is not None and objective == "squared"),
         )  # fmt: skip
+        self.job, self.draw = self._prepare()
+
+    def solve(self) -> State:
+        """Run the method, and again on a fairer sample if many cells held too few states to be placed well."""
+        state = driver.solve(self.method, self.job, self.start)
+        plain = isinstance(self.method, Annealing) and self.start is None and self._link is None
+        if plain and is_concrete(state, self.draw) and self.source.count > FEW_STATES:
+            masses = np.asarray(state.extra.known)[0]
+            masses = masses[masses > 0]
+            if np.mean(masses.mean() / masses) > 4 and not self._model.trace.black_box:
+                self.job, self.draw = self._prepare(encode=held(self.quantizer(state)).cells)
+                state = driver.solve(self.method, self.job, np.asarray(state.decisions)[:, : self.size])
+        return state
 
     def _flat(self, init: Any) -> Array:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions

@@ -4,6 +4,9 @@ import math
 
 import numpy as np
 
+FEW_STATES = 10_000
+"""Up to this, every round of a design uses all the states."""
+
 FEW_DIMENSIONS = 4
 """Above this, the states' tails get no cells of their own, and no special place in a block."""
 
@@ -30,7 +33,7 @@ def with_rare_states(
     loss. Two kinds are kept: the tails of the sample, and outliers from among all the states.
     """
     total, leaves = len(leaves[0]), [leaf for leaf in leaves if leaf.dtype.kind in "fc"]
-    if total <= 10_000 or len(rows) <= 2 * width or width < 512 or not leaves:
+    if total <= FEW_STATES or len(rows) <= 2 * width or width < 512 or not leaves:
         return rows, weights
     outliers = np.unique(np.concatenate([_outliers(leaf, rows[:width], chunk) for leaf in leaves]))
     outliers = outliers[shuffle(len(outliers), len(outliers))]
@@ -48,6 +51,17 @@ def with_rare_states(
     chosen = [np.resize(members, (blocks, places)) for members, _, places in kinds]
     shares = np.concatenate([np.full(places, width * share / places) for _, share, places in kinds])
     return np.hstack(chosen).ravel(), np.tile(shares, blocks).astype(weights.dtype)
+
+
+def evened(cells: np.ndarray, weights: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """`count` rows, half of them shared equally among the cells, and the weights that make up for that."""
+    live = weights > 0
+    sizes = np.bincount(cells, live)
+    chances = live * (1 / live.sum() + 1 / (np.count_nonzero(sizes) * np.maximum(sizes, 1)[cells])) / 2
+    order = np.argsort(cells, kind="stable")
+    rows = order[np.searchsorted(np.cumsum(chances[order]), (shuffle(count, count) + 0.5) / count)]
+    shares = weights[rows] / chances[rows]
+    return rows, (shares / shares.mean()).astype(weights.dtype)
 
 
 def _numbers(part: np.ndarray) -> np.ndarray:

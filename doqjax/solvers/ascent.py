@@ -36,14 +36,12 @@ class Climb(NamedTuple):
         return Climb(point, jnp.zeros_like(point), point, jnp.zeros_like(point[0]))
 
 
-def judge(
-    climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any, fixed: bool = False
-) -> tuple[Climb, Array]:
+def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any, least_gain: Any) -> tuple[Climb, Array]:
     """Learn from a trial's gain over the point and its gradient. Returns the momentum to carry on with.
 
     Each decision's rate follows the inverse curvature along its last step. For squared error that makes a
     step one of Lloyd's, and for a beam one of the power method. The first step has length `reach`.
-    `fixed` says that each decision keeps the same states throughout.
+    A step that promised no more than `least_gain` says nothing of the curvature.
     """
     step, better = (climb.trial - climb.point) / unit, gain >= 0
     before, after = dot(climb.gradient, step), dot(gradient, step)
@@ -56,13 +54,11 @@ def judge(
     change = (gradient - climb.gradient) * scale
     share = jnp.clip(dot(gradient * scale, change) / (dot(change, change) + 1e-30), 0.3, 1)
     mixed = gradient + share * (climb.gradient - gradient)
-    if fixed:
-        # Opposite gradients only show an overshoot, and their mix would not move at all. Moving cells
-        # bring a fresh gradient anyway, and there the pause does good.
-        mixed = jnp.where(steepness(mixed) > 0.05 * steepness(climb.gradient), mixed, climb.gradient)
+    # Opposite gradients only show an overshoot, and their mix would not move at all.
+    mixed = jnp.where(steepness(mixed) > 0.05 * steepness(climb.gradient), mixed, climb.gradient)
     gradient = jnp.where(better, gradient, mixed)
     point = jnp.where(better, climb.trial, climb.point)
-    rate = jnp.where(steepness(climb.gradient) > 1e-30, rate, climb.rate)
+    rate = jnp.where(abs(before) > least_gain, rate, climb.rate)
     rate = jnp.where(climb.rate > 0, rate, reach / steepness(gradient))
     rate = jnp.minimum(rate, jnp.minimum(1e5 * reach / steepness(gradient), 1e37))
     # Momentum carries on as far as the slope along the last step has persisted.
@@ -85,7 +81,7 @@ def ascend(
         climb, best = carry
         value, gradient = evaluate(climb.trial)
         gain = jnp.where(value > -jnp.inf, jnp.where(best > -jnp.inf, value - best, 0), -1)
-        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit, reach(climb.trial), fixed=True)
+        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit, reach(climb.trial), 0)
         trial = project(project(climb.point + climb.rate * climb.gradient * unit) + momentum)
         return climb._replace(trial=trial), jnp.where(gain >= 0, value, best)
 

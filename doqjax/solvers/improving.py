@@ -66,7 +66,7 @@ def improve(
     """
     radius = radius_of(job, start.decisions)
     # A cell that is far from all others is much smaller than its radius, and the last steps must not leave it.
-    extent = 4 * jnp.sqrt(2 * start.rate * abs(start.known[1]) / jnp.maximum(start.known[0], 1e-30))
+    extent = 4 * jnp.sqrt(2 * start.rate * _cell_losses(start.known))
     reach = (
         jnp.where((this.slack == 0) | (start.rate == 0), radius, jnp.clip(extent, 0.01 * radius, radius)) * this.pace
     )
@@ -90,13 +90,12 @@ def improve(
     def move(loop: _Loop, sums: Totals, soft: Array, left: Array) -> _Loop:
         mass = jnp.maximum(sums.mass, 1e-30)
         gradient = sums.gradient / mass
-        climb, momentum = ascent.judge(
-            loop.climb, jnp.where(soft, 0, sums.gain / mass), gradient, job.unit, 0.1 * radius
-        )
+        gain, negligible = jnp.where(soft, 0, sums.gain / mass), 3e-4 * _cell_losses(sums.known)
+        climb, momentum = ascent.judge(loop.climb, gain, gradient, job.unit, 0.1 * radius, negligible)
         # A soft step first probes a short way, to find the part of the gradient that the space allows.
         rate = jnp.where(soft, 0.1 * radius / ascent.steepness(gradient), climb.rate)
         ahead = job.project(climb.point + rate * climb.gradient * job.unit) - climb.point
-        allowed = ahead / job.unit / rate * radius * sums.mass / sums.mass.max()
+        allowed = ahead / job.unit / rate * radius * sums.mass / mass.max()
         updates, state = optimizer.update(-allowed.T, loop.optimizer, (climb.point / job.unit).T)
         softly = jnp.transpose(updates) * job.unit * (reach * left)
         firmly = ahead + momentum
@@ -140,6 +139,10 @@ def improve(
         busy, step, _Loop(zero, zero, zero > 0, climb, start.prices, optimizer.init(climb.point.T), nothing)
     )
     return last.best, last.step - 1, last.settled | (job.jumps & (this.hard_steps == 0))
+
+
+def _cell_losses(known: Array) -> Array:
+    return abs(known[1]) / jnp.maximum(known[0], 1e-30)
 
 
 def radius_of(job: Job, decisions: Array) -> Array:

@@ -1,6 +1,7 @@
 """Everything that a solver needs: a bounded working set of states, with U(g) and the problem's scales."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,14 +14,14 @@ from doqjax.engine.blocks import capacity_for, padded, per_state, pick, tiling
 from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
-from doqjax.engine.sampling import FEW_DIMENSIONS
-from doqjax.engine.states import Draw, States
+from doqjax.engine.sampling import FEW_DIMENSIONS, FEW_STATES, evened
+from doqjax.engine.states import Draw, States, gather
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
 from doqjax.trees import Tree, held, is_concrete, length, pytree, readable, replace, static, where
 
-MAX_BYTES = 2**28
-"""The most that the working set's states may take."""
+MAX_STATES, MAX_BYTES = 2**20, 2**28
+"""The most states in a working set by default, and the most that they may take."""
 
 
 @pytree
@@ -64,7 +65,7 @@ class Job:
 def working_shape(model: Model, source: States, wanted: int) -> tuple[int, int]:
     """Blocks, and states in each, to hold `wanted` states or all there are."""
     batch = min(tiling().batch, model.block, 512 if model.trace.black_box else wanted)
-    spare = source.count > 10_000 and sum(source.layout.sizes) <= FEW_DIMENSIONS  # Room to repeat the tails.
+    spare = source.count > FEW_STATES and sum(source.layout.sizes) <= FEW_DIMENSIONS  # Room to repeat the tails.
     count = min(
         wanted, source.count + spare * source.count // 8, max(batch, MAX_BYTES // (4 * sum(source.layout.sizes)))
     )
@@ -89,7 +90,7 @@ def _enough_states(model: Model, members: Tree | None, capacity: int, objective:
     if members is not None:
         return min(2**18, max(2**15, 2**27 // length(members)))
     for_each = 8192 if model.trace.optimum else 4096 if objective == "mean" else 2048
-    return min(2**20, max(32, capacity) * for_each)
+    return min(MAX_STATES, max(32, capacity) * for_each)
 
 
 def prepare(
@@ -104,16 +105,24 @@ def prepare(
     link: Array | None = None,
     cost: Program | None = None,
     priced: bool = False,
+    encode: Callable[[Tree], Array] | None = None,
 ) -> tuple[Job, Draw]:
     """Draw the working set, of `states` states or a number that suits the problem, and solve its states.
 
     A `priced` encoder must know U(g) itself, so where that is dear the best of the anchors stands in for it.
+    With `encode`, the states of its small cells are drawn more often.
     """
     capacity = size if link is not None else capacity_for(size)
     all_wanted = states is not None and states >= source.count
     states = states or _enough_states(model, members, capacity, objective)
     shape = working_shape(model, source, states)
-    draw = source.draw(shape[0] * shape[1], seed, None if all_wanted else shape[1])
+    if encode is None:
+        draw = source.draw(shape[0] * shape[1], seed, None if all_wanted else shape[1])
+    else:
+        blocks, width = working_shape(model, source, max(states, MAX_STATES))
+        pool = source.draw(blocks * width, seed, width)
+        rows, weights = evened(np.asarray(encode(pool.states)), np.asarray(pool.weights), shape[0] * shape[1])
+        draw = gather(pool, rows)._replace(weights=weights)
     blocks, weights = in_blocks(source, held(draw[:2]), shape)
 
     search = plan_search(model, members, blocks, seed, *((24, max(128, 2 * capacity)) if shape[0] > 2 else ()))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from doqjax.engine.sampling import FEW_STATES
 from doqjax.solvers.driver import HISTORY
 from doqjax.solvers.job import Job
 from doqjax.trees import array_library, working_dtype
@@ -101,7 +102,7 @@ def _rounds(
     def blocks(states: float) -> int:
         return int(np.clip(round(states / sizes.width), 1, everything))
 
-    few = everything * sizes.width <= 10_000
+    few = everything * sizes.width <= FEW_STATES
     sample = everything if few else blocks(max(8192, 384 * min(size, 128)) * longer * (2 if jumps else 1))
     base = Round(sample, blocks(32 * size), batch=blocks(32 * size), hard_steps=8, tolerance=1e-3)
     if few:
@@ -116,7 +117,7 @@ def _rounds(
     opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(40 * longer), heat=8)]
     relocation = base._replace(
         luck=0.2,
-        placing_blocks=blocks(256 * size),
+        placing_blocks=blocks(256 * min(size, 128)),
         gain=0.25 / size,
         patience=6,
         hard_steps=20,
@@ -137,7 +138,9 @@ def _rounds(
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     # They undo what the search fitted to its few states, and so may look worse on those.
-    fresh = int((60 + 8 * min(size, 32)) * longer)
+    # Many cells in many dimensions settle slowly, but more than a few passes over the states only fit their noise.
+    steps = 60 + 8 * min(size, 32) * np.clip(size * sizes.dimension / 128 - 1, 1, 3.2)
+    fresh = int(min(steps, 2**22 / (base.batch * sizes.width)) * longer)
     finish = [base._replace(soft_steps=fresh, pace=3, hard_steps=0, slack=0.25), whole._replace(replaces=1)][few:]
     if sizes.warm:
         finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
