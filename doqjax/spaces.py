@@ -177,6 +177,22 @@ class Sphere:
         return self.project(_normal(key, (self.dim,), self.is_complex))
 
 
+@jax.custom_jvp
+def _polar(x: Array) -> Array:
+    left, _, right = jnp.linalg.svd(x, full_matrices=False)
+    return left @ right
+
+
+@_polar.defjvp
+def _polar_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Written out, because the derivative of the SVD is infinite at equal singular values."""
+    left, values, right = jnp.linalg.svd(primals[0], full_matrices=False)
+    change, values = tangents[0] @ right.conj().T, jnp.maximum(values, 1e-12)
+    inner = left.conj().T @ change
+    turn = left @ ((inner - inner.conj().T) / (values + values[:, None]))
+    return left @ right, (turn + (change - left @ inner) / values) @ right
+
+
 @pytree
 class Stiefel:
     """Matrices of shape (rows, cols) with orthonormal columns, such as precoders of rank `cols`."""
@@ -190,13 +206,7 @@ class Stiefel:
         vars(self).update(shape=_shape((rows, cols)), is_complex=_is_complex(dtype))
 
     def project(self, x: Array) -> Array:
-        left, values, right = jnp.linalg.svd(lax.stop_gradient(x), full_matrices=False)
-        # The polar factor's derivative, written out: that of the SVD is infinite at equal singular values.
-        change = (x - lax.stop_gradient(x)) @ right.conj().T
-        inner = left.conj().T @ change
-        values = jnp.maximum(values, 1e-12)
-        turn = left @ ((inner - inner.conj().T) / (values + values[:, None]))
-        return (left + turn + (change - left @ inner) / values) @ right
+        return _polar(x)
 
     def sample(self, key: Array) -> Array:
         return self.project(_normal(key, self.shape, self.is_complex))
@@ -226,6 +236,25 @@ class Phases:
         return self.project(_normal(key, self.shape, True))
 
 
+@jax.custom_jvp
+def _project_eigenvalues(space: Budget, x: Array) -> Array:
+    values, vectors = jnp.linalg.eigh(x, symmetrize_input=False)
+    return vectors * space.project(values) @ vectors.conj().T
+
+
+@_project_eigenvalues.defjvp
+def _project_eigenvalues_jvp(primals: tuple[Budget, Array], tangents: tuple[Budget, Array]) -> tuple[Array, Array]:
+    """Written out, because the derivative of `eigh` is infinite at equal eigenvalues."""
+    values, vectors = jnp.linalg.eigh(primals[1])
+    change = vectors.conj().T @ tangents[1] @ vectors
+    kept, moved = jax.jvp(Budget.project, (primals[0], values), (tangents[0], change.diagonal().real))
+    gaps = values - values[:, None]
+    apart = abs(gaps) > 1e-5 * abs(values).max()
+    slopes = jnp.where(apart, (kept - kept[:, None]) / jnp.where(apart, gaps, 1), kept > 0)
+    turned = jnp.diag(moved) + change * slopes * (1 - jnp.eye(len(values)))
+    return vectors * kept @ vectors.conj().T, vectors @ turned @ vectors.conj().T
+
+
 @pytree
 class Covariance:
     """Hermitian, positive semidefinite matrices of shape (dim, dim) with trace ≤ total."""
@@ -236,15 +265,7 @@ class Covariance:
         vars(self).update(powers=Budget(dim, total))
 
     def project(self, x: Array) -> Array:
-        x = (x + x.conj().T).astype(working_dtype(complex)) / 2
-        values, vectors = jnp.linalg.eigh(lax.stop_gradient(x))
-        # The derivative of a function of eigenvalues, written out: that of `eigh` is infinite at equal ones.
-        change = vectors.conj().T @ (x - lax.stop_gradient(x)) @ vectors
-        powers = self.powers.project(values + change.diagonal().real)
-        kept, gaps = lax.stop_gradient(powers), values - values[:, None]
-        apart = abs(gaps) > 1e-5 * abs(values).max()
-        slopes = jnp.where(apart, (kept - kept[:, None]) / jnp.where(apart, gaps, 1), kept > 0)
-        return vectors @ (jnp.diag(powers) + change * slopes * (1 - jnp.eye(len(x)))) @ vectors.conj().T
+        return _project_eigenvalues(self.powers, (x + x.conj().T).astype(working_dtype(complex)) / 2)
 
     def sample(self, key: Array) -> Array:
         first, second = jax.random.split(key)

@@ -58,7 +58,9 @@ def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any, l
     mixed = jnp.where(steepness(mixed) > 0.05 * steepness(climb.gradient), mixed, climb.gradient)
     gradient = jnp.where(better, gradient, mixed)
     point = jnp.where(better, climb.trial, climb.point)
-    rate = jnp.where(abs(before) > least_gain, rate, climb.rate)
+    # A step that the projection undid was too short to reach another decision, so there the rate still grows.
+    undone = (dot(step, step) == 0) & (steepness(climb.gradient) > 1e-30)
+    rate = jnp.where(undone | (abs(before) > least_gain), rate, climb.rate)
     rate = jnp.where(climb.rate > 0, rate, reach / steepness(gradient))
     rate = jnp.minimum(rate, jnp.minimum(1e5 * reach / steepness(gradient), 1e37))
     # Momentum carries on as far as the slope along the last step has persisted.
@@ -70,7 +72,10 @@ def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any, l
 def ascend(
     evaluate: Callable[[Array], tuple[Array, Array]], project: Project, start: Array, unit: Array, steps: Any
 ) -> tuple[Array, Array]:
-    """Follow the gradient. `evaluate` returns each column's value and gradient; no value ever falls."""
+    """Follow the gradient. `evaluate` returns each column's value and gradient; no value ever falls.
+
+    Without steps nothing is evaluated, and the values are minus infinity.
+    """
 
     def reach(z: Array) -> Array:
         # An unbounded space has no true unit, and there a decision's own size is the better guide.
@@ -82,10 +87,11 @@ def ascend(
         value, gradient = evaluate(climb.trial)
         gain = jnp.where(value > -jnp.inf, jnp.where(best > -jnp.inf, value - best, 0), -1)
         climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit, reach(climb.trial), 0)
-        trial = project(project(climb.point + climb.rate * climb.gradient * unit) + momentum)
+        moves = climb.rate * climb.gradient * unit, momentum
+        trial = lax.fori_loop(0, 2, lambda i, z: project(z + jnp.where(i == 0, *moves)), climb.point)
         return climb._replace(trial=trial), jnp.where(gain >= 0, value, best)
 
-    climb, best = lax.fori_loop(0, steps + 1, step, (Climb.at(start), jnp.full_like(start[0], -jnp.inf)))
+    climb, best = lax.fori_loop(0, steps + (steps > 0), step, (Climb.at(start), jnp.full_like(start[0], -jnp.inf)))
     return climb.point, best
 
 

@@ -52,6 +52,7 @@ def solve(model: Model, search: Search, block: Tree) -> Optima:
             decisions, best = ascent.wander(
                 lambda z: value(z, features), project, decisions, search.unit, search.steps, search.seed
             )
+        best = jnp.maximum(best, start.best)
     if search.valued:
         best = per_state(model.closed_form, block)
     return Optima(features, decisions, jnp.where(start.cells < 0, jnp.nan, best))

@@ -119,7 +119,7 @@ def _rounds(
         luck=0.2,
         placing_blocks=blocks(256 * min(size, 128)),
         gain=0.25 / size,
-        patience=6,
+        patience=8,
         hard_steps=20,
         chase=0.1,
         tolerance=0.05 / size,
@@ -139,7 +139,7 @@ def _rounds(
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     # They undo what the search fitted to its few states, and so may look worse on those.
     # Many cells in many dimensions settle slowly, but more than a few passes over the states only fit their noise.
-    steps = 60 + 8 * min(size, 32) * np.clip(size * sizes.dimension / 128 - 1, 1, 3.2)
+    steps = 60 + 8 * min(size, 32) * np.clip(size * sizes.dimension / 85 - 2, 1, 4)
     fresh = int(min(steps, 2**22 / (base.batch * sizes.width)) * longer)
     finish = [base._replace(soft_steps=fresh, pace=3, hard_steps=0, slack=0.25), whole._replace(replaces=1)][few:]
     if sizes.warm:
