@@ -118,7 +118,8 @@ def _challenger(job: Job, this: Round, best: Result, agenda: Agenda, seed: Array
         decisions = renumber(job, decisions, prices, this.placing_blocks)
     if not job.model.trace.smooth:
         blocks = jnp.where(this.tries > 0, this.blocks, 0)
-        decisions = fit_cells(
-            job, decisions, assign_all(job, decisions, prices, blocks), blocks, None, this.tries, seed
-        )
+        # Where it is the space that is discrete, the gradient still shows which entries to change.
+        steps = this.tries // 2 if job.model.trace.project.code.rounds else None
+        cells = assign_all(job, decisions, prices, blocks)
+        decisions = fit_cells(job, decisions, cells, blocks, steps, this.tries, seed)
     return best._replace(decisions=decisions, prices=prices, rate=jnp.where(vacant, 0, best.rate))
