@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from doqjax.engine.black_box import reporting
-from doqjax.engine.states import States, gather
+from doqjax.engine.states import States, gather, on_mesh_of
 from doqjax.methods import Alternating, Annealing, Selection
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
@@ -64,7 +64,7 @@ def design(
     elif limit is not None and is_concrete(limit) and not (np.ndim(limit) == 0 and np.isfinite(limit)):
         raise ValueError(f"the constraint's limit must be one finite number, got {limit}")
 
-    with reporting(problem):
+    with reporting(problem), on_mesh_of(states):
         options = {"key": key, "objective": objective, "weights": weights, "init": init, "link": link}
         task = Task(problem, states, size, method=method, cost=cost, limited=limit is not None, **options)
         if observations is not None or getattr(method, "learned", False):

@@ -15,7 +15,7 @@ from doqjax.engine.black_box import reporting
 from doqjax.engine.goal import check_link
 from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
-from doqjax.engine.states import States
+from doqjax.engine.states import States, on_mesh_of
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.trees import Tree, check_count, is_concrete
@@ -69,7 +69,7 @@ def evaluate(
         programs[CONSTRAINT] = priced.goal.cost
     link = None if link is None else check_link(link, len(quantizer))
 
-    with reporting(scored), np.errstate(all="ignore"):
+    with reporting(scored), on_mesh_of(states), np.errstate(all="ignore"):
         judge = Judge(quantizer, scored, model, source, observed, link, programs)
         fields = judge.report()
 

@@ -123,8 +123,8 @@ def _may_jump(equation: Any) -> bool:
 
 
 def trace(function: Callable[..., Any], *shapes: Tree) -> Program:
-    """Trace `function` afresh, with full-precision matrix products on every backend."""
-    with jax.default_matmul_precision("highest"):
+    """Trace `function` afresh, for any mesh, with full-precision matrix products on every backend."""
+    with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*shapes)
     # NumPy arrays are copied, since their owner may overwrite them later.
     constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]

@@ -1,5 +1,6 @@
 """States from an array, a memory map, many devices or a sampler, reached by a sample or by a full pass."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -207,9 +208,16 @@ class States:
 
     @property
     def mesh(self) -> Mesh | None:
-        """The devices that the states are split over, along one axis."""
-        split = [leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf)]
+        """The devices that the states are split over, along one axis. A mesh that the user has set allows no other."""
+        split = [leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf) and jax.sharding.get_abstract_mesh().empty]
         return Mesh(sorted(split[0].devices(), key=lambda device: device.id), ("states",)) if split else None
+
+
+def on_mesh_of(states: Tree) -> contextlib.AbstractContextManager[Any]:
+    """Under `jit`, new arrays must be on the explicit mesh of sharded states, which the user need not have set."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(states) if not is_concrete(leaf)]
+    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+    return jax.sharding.use_abstract_mesh(explicit[0]) if explicit else contextlib.nullcontext()
 
 
 def gather(tree: Tree, rows: Any) -> Tree:
@@ -256,12 +264,13 @@ def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree,
         shapes = run.eval_shape(shared, states, jnp.minimum(0, 0))
         return lax.fori_loop(0, steps, fill, jax.tree.map(lambda s: jnp.empty((count, *s.shape[1:]), s.dtype), shapes))
 
-    mesh = jax.typeof(jax.tree.leaves(states)[0]).sharding.mesh
+    sharding = jax.typeof(jax.tree.leaves(states)[0]).sharding
+    mesh = sharding.mesh
     if mesh.size <= 1 or mesh.manual_axes or length(states) % mesh.size:
         return local(shared, states)
     split = PartitionSpec(mesh.axis_names)
-    if mesh.explicit_axes:
-        states = jax.sharding.reshard(states, NamedSharding(mesh, split))
-    return jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)(
-        shared, states
-    )
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False)
+    if not mesh.explicit_axes:
+        return mapped(shared, states)
+    results = mapped(shared, jax.sharding.reshard(states, NamedSharding(mesh, split)))
+    return jax.sharding.reshard(results, NamedSharding(mesh, PartitionSpec(sharding.spec[0])))
