@@ -4,7 +4,9 @@ import collections
 import csv
 import itertools
 import re
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,6 +122,8 @@ def _is_header(rows: list[list[str]], numeric: list[int]) -> bool:
 
 
 def _to_number(cell: Any, decimal: str) -> complex:
+    if type(cell) in (int, float):
+        return complex(cell)
     text = str(cell).replace(" ", "").replace("−", "-")
     if not _is_number(text) or ("," if decimal == "." else ".") in text:
         return np.nan
@@ -133,11 +137,12 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
             table = _find_table(file.readlines(2**16), header)
         except csv.Error as error:
             raise ValueError(f"it is not a table: {error}") from error
-        file.seek(0)
+    # pandas types each stretch of a long column apart, so numbers and text may mix. `_to_number` takes both.
+    with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
         frame = pandas.read_csv(
-            file, sep=r"\s+" if table.separator == " " else table.separator, decimal=table.decimal, header=None,
-            names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
-            skipinitialspace=True, low_memory=False,
+            Path(path).absolute(), sep=r"\s+" if table.separator == " " else table.separator, decimal=table.decimal,
+            header=None, names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
+            skipinitialspace=True, encoding_errors="replace",
         )  # fmt: skip
     if frame[table.numeric[-1]].isna().any():
         frame = frame[frame.notna().any(axis=1) & ~frame[0].astype(str).str.match(_COMMENT)]
@@ -156,7 +161,7 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
         raise ValueError(f"it has no column {missing[0]!r}; its columns are {table.names or 'unnamed'}")
     else:
         chosen = [table.names.index(name) for name in wanted]
-    numbers = np.column_stack([_numbers(frame[column], names.get(column), table) for column in chosen])
+    numbers = np.array([_numbers(frame[column], names.get(column), table) for column in chosen]).T
     dates = [frame[column].astype(str) for column in labels if _DATE.search(str(frame[column].iloc[0]))]
     return numbers, dates[-1] if dates else None
 
