@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import doqjax as doq
+from benchmarks import cases
 from benchmarks.harness import cold_and_warm, header, row, timed
 
 # The generating vectors and rank-2 columns of LTE's four-antenna codebook (3GPP TS 36.211, table 6.3.4.2.3-2).
@@ -87,6 +88,9 @@ def main():
         "signs of the best DFT beams",
         doq.Quantizer(problem, signs),
     )
+    problem = doq.problems.load_scheduling(24, energy=10, norm=20, upper=2.0 * (abs(np.arange(24) - 12) > 4))
+    days = [cases.scheduling().states(100_000, k) for k in range(2)]
+    richer("charging plans, unplugged by day", problem, days, 8, "k-means", doq.baselines.kmeans(problem, days[0], 8))
     settings, states = ({"rx": 2, "tx": 3, "noise": 5, "circuit_power": 10, "max_power": 10}, draw(100_000, 2, 3))
     diagonal = doq.design(doq.problems.mimo_ee(**settings), states[0], 8)
     richer("full covariances", doq.problems.mimo_ee(**settings, full=True), states, 8, "designed diagonals", diagonal)

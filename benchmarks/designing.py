@@ -6,7 +6,7 @@ import numpy as np
 import doqjax as doq
 from benchmarks import script
 from benchmarks.cases import CASES, OWN
-from benchmarks.harness import cold_and_warm, header, in_new_process, peak_megabytes, row
+from benchmarks.harness import cold_and_warm, header, in_new_process, on_five_keys, peak_megabytes, row
 from benchmarks.reference import algorithm
 
 MILLION = 10**6
@@ -26,24 +26,25 @@ RUNS = [
 ]
 
 
-def contend(contender, name, count, size, start, scale):
-    """The decisions and the encoder's centroids, cold and warm seconds, and peak memory."""
+def contend(contender, name, count, size, start, scale, seconds):
+    """Each run's decisions and encoder, cold and warm seconds, and peak memory."""
     case = CASES[name]
     states = case.states(count)
     if contender == "NumPy":
         part = max(200, count // 10)
         arguments = (case.numpy_utility, case.numpy_project, states[:part] + np.float64(0), start + np.float64(0))
-        run, repeats = lambda: algorithm.design(*arguments, 1 / scale[:part], seconds=10), 0
+        run, repeats = lambda: [algorithm.design(*arguments, 1 / scale[:part], seconds=seconds)], 0
     elif contender == "script":
         arguments = (case.jax_utility, case.problem.space, *jax.device_put((states, scale, start)), jax.random.key(0))
-        run, repeats = lambda: script.design(*arguments), 1
-    elif contender == "k-means":
-        run, repeats = lambda: doq.baselines.kmeans(case.problem, states, size), 1
+        run, repeats = lambda: [script.design(*arguments)], 2 if size <= 64 else 1
     else:
-        run, repeats = lambda: case.design(states, size), 3 if size <= 64 else 1
+        run, repeats = lambda: [doq.baselines.kmeans(case.problem, states, size)], 1
     with np.errstate(all="ignore"):
-        found, cold, warm = cold_and_warm(run, repeats)
-    parts = (found.decisions, found.encoder) if isinstance(found, doq.Quantizer) else (found, None)
+        if contender == "doqjax":
+            runs, cold, warm = on_five_keys(lambda key: case.design(states, size, key=key))
+        else:
+            runs, cold, warm = cold_and_warm(run, repeats)
+    parts = [(found.decisions, found.encoder) if isinstance(found, doq.Quantizer) else (found, None) for found in runs]
     return jax.device_get(parts), cold, warm, peak_megabytes()
 
 
@@ -75,7 +76,9 @@ def main():
         case = CASES[name]
         gifts, test, results = free_gifts(case, case.states(count), size), case.states(200_000, 1), []
         for contender in ["doqjax", *peers]:
-            (decisions, encoder), *costs = in_new_process(contend, contender, name, count, size, *gifts)
-            results.append(np.array([case.loss(doq.Quantizer(case.problem, decisions, encoder=encoder), test), *costs]))
+            seconds = min(120, max(5, 15 * results[0][2])) if results else None
+            books, *costs = in_new_process(contend, contender, name, count, size, *gifts, seconds)
+            loss = max(case.loss(doq.Quantizer(case.problem, book, encoder=encoder), test) for book, encoder in books)
+            results.append(np.array([loss, *costs]))
         ratios = [", ".join(f"{ratio:.3g}" for ratio in result / results[0]) for result in results[1:]]
         row(name, f"{count:,}", size, *results[0][:3], int(results[0][3]), *ratios)

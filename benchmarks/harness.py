@@ -1,7 +1,9 @@
 """Timing, fresh processes and tables."""
 
+import functools
 import multiprocessing
 import re
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -20,6 +22,12 @@ def cold_and_warm(function, repeats=3):
     """The result, the first call's seconds, and the least of the later calls'."""
     result, cold = timed(function)
     return result, cold, min((timed(function)[1] for _ in range(repeats)), default=cold)
+
+
+def on_five_keys(function):
+    """`function(key)` for five keys: the results, the first call's seconds, and the median of the others'."""
+    results, seconds = zip(*(timed(functools.partial(function, jax.random.key(k))) for k in range(5)), strict=True)
+    return list(results), seconds[0], statistics.median(seconds[1:])
 
 
 def peak_megabytes():

@@ -70,6 +70,11 @@ def main():
         states = np.exp(case.states(count))
         found = losses(case, states, states, size)
         row("log-normal, 1-D", count, size, "dynamic programming", excess(found, exact.kmeans_1d(states, size)))
+    problem = doq.Problem(lambda rate, capacity: rate * (rate <= capacity), doq.spaces.Box(0, 10), optimum=lambda c: c)
+    for count, size in [(300, 8), (2000, 4), (2000, 16)]:
+        states = np.log2(1 + 10 * cases.rate(1).states(count)[:, 0])
+        found = losses(case._replace(problem=problem), states, states, size)
+        row("outage, 1 band", count, size, "dynamic programming", excess(found, exact.outage_rates(states, size)))
     for name in ("efficiency, 2 bands", "beams, 4 tx"):
         longer_search(name, CASES[name], CASES[name].states(1000), CASES[name].states(1000), 8)
     for name, case in OWN.items():

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from doqjax.trees import check_count, check_positive, is_concrete
+from doqjax.checks import check_count, check_positive
+from doqjax.trees import is_concrete
 
 __all__ = ["binary_symmetric", "correlated", "exponential", "rayleigh", "rician"]
 

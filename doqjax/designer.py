@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from doqjax.checks import check_positive
 from doqjax.engine.black_box import reporting
-from doqjax.engine.states import States, gather, on_mesh_of
+from doqjax.engine.devices import gather, on_mesh_of
+from doqjax.engine.states import States
 from doqjax.methods import Alternating, Annealing, Selection
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
@@ -16,7 +18,7 @@ from doqjax.solvers import limits
 from doqjax.solvers.driver import Method, State
 from doqjax.solvers.job import in_blocks
 from doqjax.task import Task
-from doqjax.trees import Tree, check_positive, held, is_concrete, replace
+from doqjax.trees import Tree, held, is_concrete, replace
 
 
 class SpareDecisions(UserWarning):

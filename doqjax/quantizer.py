@@ -13,8 +13,9 @@ from jax import Array
 from doqjax.encoders import BestUtility, Codebook, Encoder, encode_block
 from doqjax.engine.black_box import reporting
 from doqjax.engine.blocks import capacity_for, tiling
+from doqjax.engine.devices import map_states
 from doqjax.engine.model import Layout, Model, Trace, model_of
-from doqjax.engine.states import States, as_states, fit_shape, map_states
+from doqjax.engine.states import States, as_states, fit_shape
 from doqjax.problem import Problem
 from doqjax.spaces import fit_decisions, stacked
 from doqjax.trees import Tree, array_library, describe, is_concrete, length, pytree, readable, shapes, static, take

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.checks import check_count, check_positive
 from doqjax.trees import (
     Tree,
     as_arrays,
     as_numbers,
-    check_count,
-    check_positive,
     describe,
     is_concrete,
     length,

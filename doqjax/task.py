@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from doqjax.checks import check_count
 from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.goal import OBJECTIVES, check_link
 from doqjax.engine.model import feasible, model_of
@@ -19,10 +20,12 @@ from doqjax.methods import Annealing, Selection
 from doqjax.problem import Problem
 from doqjax.quantizer import Info, Quantizer
 from doqjax.solvers import driver, sensitivity
+from doqjax.solvers.annealing import has_tiny_cells
 from doqjax.solvers.driver import Method, State
 from doqjax.solvers.job import Job, in_blocks, prepare
 from doqjax.solvers.noise import seed_of
-from doqjax.trees import Tree, array_library, check_count, held, is_concrete, length, readable, replace
+from doqjax.solvers.selection import choose_among_optima
+from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, replace
 
 MAX_SIZE = 2**14
 
@@ -80,16 +83,21 @@ class Task:
         self.job, self.draw = self._prepare()
 
     def solve(self) -> State:
-        """Run the method, and again on a fairer sample if many cells held too few states to be placed well."""
-        state = driver.solve(self.method, self.job, self.start)
-        plain = isinstance(self.method, Annealing) and self.start is None and self._link is None
-        if plain and is_concrete(state, self.draw) and self.source.count > FEW_STATES:
-            masses = np.asarray(state.extra.known)[0]
-            masses = masses[masses > 0]
-            if np.mean(masses.mean() / masses) > 4 and not self._model.trace.black_box:
-                self.job, self.draw = self._prepare(encode=held(self.quantizer(state)).cells)
-                state = driver.solve(self.method, self.job, np.asarray(state.decisions)[:, : self.size])
-        return state
+        """Run the method. Where its result is known to be rough, run the default one again from a better start."""
+        state, method = driver.solve(self.method, self.job, self.start), self.method
+        if not (isinstance(method, Annealing) and method.max_steps is None and is_concrete(state, self.draw)):
+            return state
+        if self._link is not None or self._model.trace.black_box:
+            return state
+        start = state.decisions
+        if self.source.count <= FEW_STATES and self.job.jumps:
+            start = choose_among_optima(self.job, state)
+        elif self.source.count > FEW_STATES and self.start is None and has_tiny_cells(state):
+            self.job, self.draw = self._prepare(encode=held(self.quantizer(state)).cells)
+        else:
+            return state
+        again = driver.solve(method, self.job, readable(start)[:, : self.size])
+        return again._replace(steps=int(state.steps) + np.asarray(again.steps))
 
     def _flat(self, init: Any) -> Array:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions

@@ -34,4 +34,16 @@ result = {
     "gathers": "all-gather" in program,
     "decisions": np.asarray(quantizer.decisions).tolist(),
 }
+if len(sys.argv) == 1:
+
+    def designed_loss(states):
+        return doq.evaluate(doq.design(problem, states, 4, objective="relative"), states).relative_loss
+
+    compiled = jax.jit(designed_loss).lower(states).compile()
+    automatic = jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    losses = [compiled(states), designed_loss(jax.device_put(everything, NamedSharding(automatic, sharding.spec)))]
+    with jax.set_mesh(sharding.mesh):
+        losses.append(designed_loss(states))
+    result["other_losses"] = list(map(float, losses))
+    result["gathers"] |= "all-gather" in compiled.as_text()
 print(json.dumps(result))

@@ -1,5 +1,6 @@
 """The default method against published tables, exact optima and the NumPy reference."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -9,12 +10,16 @@ import optax
 import pytest
 from conftest import EE, LARGE, RATE, SMALL, SQUARED, channels, gains, normals
 from flax import serialization
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import doqjax as doq
 from benchmarks.reference import algorithm, exact
 from benchmarks.reference import utilities as reference
+from doqjax.engine.sampling import evened
 from doqjax.methods import Alternating, Annealing
+from doqjax.trees import replace
 
 GRID = (np.arange(LARGE) + 0.5) / LARGE  # Evenly spaced quantiles make a mean a quadrature.
 
@@ -54,6 +59,13 @@ def test_few_states_reach_the_exact_optimum(size):
     assert loss == pytest.approx(exact.kmeans_1d(states, size), rel=0.002)
 
 
+def test_few_states_reach_the_exact_optimum_of_a_utility_that_jumps():
+    problem = doq.Problem(lambda rate, capacity: rate * (rate <= capacity), doq.spaces.Box(0, 10))
+    states = np.log2(1 + 10 * gains(300, 1)[:, 0]).astype(np.float32)
+    earned = doq.evaluate(doq.design(problem, states, 8), states).mean_utility
+    assert states.mean() - earned == pytest.approx(exact.outage_rates(states, 8), rel=0.002)
+
+
 def test_ruspini(data):
     points = doq.read_states(data / "ruspini.csv")
     report = doq.evaluate(doq.design(doq.problems.squared_error(2), points, 8), points)
@@ -75,6 +87,52 @@ def test_algorithm_1_matches_the_reference_and_the_default_is_no_worse():
     assert doq.design(RATE, states, 3, init=start, method=Alternating(max_steps=2)).info.steps == 2
     warm = doq.design(RATE, states, 3, init=published)
     assert doq.evaluate(warm, states).mean_utility >= doq.evaluate(published, states).mean_utility - 1e-7
+
+
+def test_cells_that_serve_few_states_are_placed_well():
+    # All but 0.5% of the states are one point, so the loss is that of Max's 8 levels on the rest.
+    states, rare = np.zeros((LARGE, 1)), np.arange(0, LARGE, 200)
+    states[rare, 0] = 10 + stats.norm.ppf((np.arange(len(rare)) + 0.5) / len(rare))
+    loss = doq.evaluate(doq.design(SQUARED, states, 9), states).mean_regret
+    assert loss == pytest.approx(exact.kmeans_1d(states[rare], 8) / 200, rel=0.01)
+
+
+@given(seed=st.integers(0, 2**31), count=st.integers(20, 200))
+def test_an_evened_sample_keeps_the_cells_weights(seed, count):
+    random = np.random.default_rng(seed)
+    cells = random.permutation(np.repeat([0, 1, 3], [50 * count, count, 5]))
+    weights = np.array([1.0, 2, 0, 7])[cells] * (np.arange(len(cells)) > 0)
+    rows, shares = evened(cells, weights, 3000)
+    assert 0 not in rows and np.bincount(cells[rows])[[0, 1, 3]].min() >= 499
+    np.testing.assert_allclose(
+        np.bincount(cells[rows], shares) / shares.sum(), np.bincount(cells, weights) / weights.sum(), rtol=0.005
+    )
+
+
+def test_a_batch_without_weight_does_not_spoil_the_soft_steps():
+    solver = doq.Solver(EE, gains(LARGE), 16, objective="relative")
+    job = solver._task.job
+    solver._task.job = replace(job, weights=job.weights.at[3].set(0))
+    state = solver.init()
+    while not state.done:
+        state = solver.update(state)
+    # The last round but one is the soft finish. Had it failed, it would have left the loss as it was.
+    assert state.history[state.round - 2] != state.history[state.round - 3]
+
+
+def test_the_history_of_a_searched_optimum_ends_at_the_true_loss():
+    problem = doq.Problem(lambda x, g: -((x - g) ** 2).sum(), doq.spaces.Reals(4))
+    states = normals(LARGE, 4)
+    quantizer = doq.design(problem, states, 16)
+    np.testing.assert_allclose(quantizer.info.history[-1], ((quantizer(states) - states) ** 2).sum(1).mean(), 0.05)
+
+
+def test_one_bit_phases_against_exhaustive_search():
+    problem = doq.Problem(lambda x, h: abs(h @ x) ** 2, doq.spaces.Phases(10, bits=1))
+    states, signs = channels(500, 10), np.array(list(itertools.product([1, -1], repeat=10)))
+    table = abs(states @ signs.T) ** 2
+    chosen = np.asarray(doq.design(problem, states, 1).decisions[0])
+    assert (abs(states @ chosen) ** 2).mean() == pytest.approx(table.mean(0).max(), rel=0.002)
 
 
 def test_own_optimizer_and_step_limit():

@@ -29,7 +29,9 @@ def checked(*processes, devices):
 
 
 def test_four_devices():
-    checked(start(4), devices=4)
+    (result,) = checked(start(4), devices=4)
+    # Inside jit, on a mesh with automatic axes, and under jax.set_mesh.
+    assert result["other_losses"] == pytest.approx([result["loss"]] * 3, rel=0.002)
 
 
 def test_two_processes():

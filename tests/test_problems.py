@@ -122,6 +122,14 @@ def test_numerical_optimum_of_a_utility_with_several_peaks():
     assert report.optimal_utility == pytest.approx(2, abs=1e-3)
 
 
+def test_numerical_optimum_over_64_one_bit_phases():
+    problem, states = doq.Problem(lambda x, h: abs(h @ x) ** 2, doq.spaces.Phases(64, bits=1)), channels(200, 64)
+    # The best signs follow the entries' projections on some direction in the plane.
+    best = abs((states[..., None] * np.exp(1j * np.linspace(0, np.pi, 500))).real).sum(1).max(1) ** 2
+    report = doq.evaluate(doq.Quantizer(problem, np.ones((1, 64))), states)
+    assert report.optimal_utility == pytest.approx(best.mean(), rel=0.02)
+
+
 def test_a_numerical_optimum_is_raised_to_what_a_decision_earns():
     needle = doq.Problem(lambda x, g: jnp.exp(-1e12 * (x - 0.123) ** 2) + 0 * g, doq.spaces.Box(-1, 1))
     report = doq.evaluate(doq.Quantizer(needle, [0.123]), np.ones(20))

@@ -22,6 +22,11 @@ def read(tmp_path, text, **options):
     [
         "1.5,-2\n0.25,4e-3\n3,7\n",
         "\ufeffa,b\r\n1.5,-2\r\n0.25,4E-03\r\n3,7",
+        "Gains\r\ra,b\r1.5,-2\r\r0.25,4e-3\r3,7\r",
+        '\ufeff"1.5","-2"\r\n"0.25","4e-3"\r\n"3","7"\r\n',
+        "ort,a,b\nKöln,1.5,-2\nMünchen,0.25,4e-3\nUlm,3,7\n".encode("cp1252"),
+        "Gains\r\r\n\r\r\na,b\r\r\n1.5,-2\r\r\n0.25,4e-3\r\r\n3,7\r\r\n",
+        "\ufeff\r\n\r\nGains\r\n\r\na,b\r\n1.5,-2\r\n0.25,4e-3\r\n3,7\r\n",
         "1,5;-2\n0,25;0,004\n3;7\n",
         "a\tb\n1,5\t-2\n0,25\t0,004\n3\t7\n",
         "  1.5   -2\n  0.25  4e-3\n  3  7\n",
@@ -84,6 +89,11 @@ def test_written_tables_come_back(tmp_path_factory, seed, separator, header, col
 def test_a_broken_or_ambiguous_table_names_the_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_a_long_table_with_a_comment_far_down(tmp_path):
+    table = read(tmp_path, "a;b\n" + "1,5;2\n" * 300_000 + "# a pause\n0,25;3\n")
+    assert table.shape == (300_001, 2) and table[[0, -2, -1]].tolist() == [[1.5, 2], [1.5, 2], [0.25, 3]]
 
 
 def test_folding_time_steps_into_days(tmp_path):

@@ -22,3 +22,13 @@ def best_subset(table, size):
     """The highest mean of the column maxima over all subsets of `size` rows."""
     subsets = itertools.combinations(range(len(table)), size)
     return max(table[list(rows)].max(0).mean() for rows in subsets)
+
+
+def outage_rates(capacities, size):
+    """The least mean regret of `size` rates, each earned only where the capacity carries it."""
+    levels = np.sort(np.ravel(capacities)).astype(float)
+    served = np.arange(len(levels)) - np.arange(len(levels))[:, None]
+    earned = levels * (len(levels) - np.arange(len(levels)))  # With the lowest rate at each level.
+    for _ in range(size - 1):
+        earned = np.where(served >= 0, levels[:, None] * served + earned, -np.inf).max(1)
+    return levels.mean() - earned.max() / len(levels)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.checks import check_count
 from doqjax.engine.black_box import reporting
 from doqjax.engine.states import States
 from doqjax.methods import Annealing
@@ -14,7 +15,7 @@ from doqjax.problem import Problem
 from doqjax.solvers.job import Job
 from doqjax.solvers.selection import swap, worth_table
 from doqjax.task import Task
-from doqjax.trees import Tree, check_count, length
+from doqjax.trees import Tree, length
 
 LARGEST = 2**27
 """The most candidates times states."""

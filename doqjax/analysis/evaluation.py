@@ -10,15 +10,17 @@ from jax import Array
 
 from doqjax.analysis.judge import CONSTRAINT, Judge
 from doqjax.analysis.report import Report
+from doqjax.checks import check_count
 from doqjax.encoders import BestUtility, Priced
 from doqjax.engine.black_box import reporting
+from doqjax.engine.devices import on_mesh_of
 from doqjax.engine.goal import check_link
 from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
-from doqjax.engine.states import States, on_mesh_of
+from doqjax.engine.states import States
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
-from doqjax.trees import Tree, check_count, is_concrete
+from doqjax.trees import Tree, is_concrete
 
 
 def evaluate(
@@ -47,8 +49,6 @@ def evaluate(
         observations: What the encoder sees in place of the states, row by row.
     """
     scored = problem or quantizer.problem
-    if scored is None:
-        raise ValueError("this quantizer was loaded without its utility: use load(path, problem=...)")
     if callable(states):
         key = jax.random.fold_in(jax.random.key(0) if key is None else key, 2**31 - 1)
         samples = check_count("samples", 10**6 if samples is None else samples)
@@ -61,6 +61,7 @@ def evaluate(
     seen = quantizer.inputs_from(source.data if observations is None else observations)
     observed = None if observations is None else source.matching(seen)
     model = model_of(problem, source.layout) if problem else quantizer.model(source.layout)
+    assert scored
     if problem or quantizer.info is None:
         _check_feasible(model, quantizer)
     programs = {name: model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}

@@ -13,11 +13,12 @@ from jax import Array
 from doqjax.analysis.averages import Average, quantiles
 from doqjax.analysis.report import QUANTILES
 from doqjax.engine.blocks import per_state_fenced, spread, states_last
+from doqjax.engine.devices import gather, map_states
 from doqjax.engine.goal import is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
 from doqjax.engine.sampling import shuffle
-from doqjax.engine.states import States, gather, in_working_precision, map_states
+from doqjax.engine.states import States, in_working_precision
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer

@@ -9,12 +9,14 @@ import numpy as np
 
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import Report, frame
+from doqjax.checks import check_count, check_positive
 from doqjax.designer import SpareDecisions, design
-from doqjax.engine.states import States, gather
+from doqjax.engine.devices import gather
+from doqjax.engine.states import States
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
-from doqjax.trees import Tree, check_count, check_positive, length, replace, take
+from doqjax.trees import Tree, length, replace, take
 
 
 class Point(NamedTuple):

@@ -40,7 +40,7 @@ def _at_least_worst(worth: Array) -> Array:
 
 
 # A derivative that asked whether the floor is reached would compute the utility again for each coordinate.
-_at_least_worst.defjvp(lambda primals, tangents: (_at_least_worst(*primals), *tangents))
+_at_least_worst.defjvp(lambda primals, tangents: (_at_least_worst(*primals), tangents[0]))
 
 
 @pytree

@@ -137,13 +137,16 @@ def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None
             table = _find_table(file.readlines(2**16), header)
         except csv.Error as error:
             raise ValueError(f"it is not a table: {error}") from error
-    # pandas types each stretch of a long column apart, so numbers and text may mix. `_to_number` takes both.
-    with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
-        frame = pandas.read_csv(
-            Path(path).absolute(), sep=r"\s+" if table.separator == " " else table.separator, decimal=table.decimal,
-            header=None, names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
-            skipinitialspace=True, encoding_errors="replace",
-        )  # fmt: skip
+        # pandas is much quicker on a path, but miscounts skipped lines that end in a bare carriage return.
+        source = Path(path).absolute() if file.newlines in ("\n", "\r\n") else file
+        file.seek(0)
+        # It types each stretch of a long column apart, so numbers and text may mix. `_to_number` takes both.
+        with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
+            frame = pandas.read_csv(
+                source, sep=r"\s+" if table.separator == " " else table.separator, decimal=table.decimal, header=None,
+                names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
+                skipinitialspace=True, encoding_errors="replace",
+            )  # fmt: skip
     if frame[table.numeric[-1]].isna().any():
         frame = frame[frame.notna().any(axis=1) & ~frame[0].astype(str).str.match(_COMMENT)]
     names = dict(enumerate(table.names))

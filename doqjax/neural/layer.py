@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from doqjax.checks import check_positive
 from doqjax.engine.model import Layout, Model, model_of
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.spaces import stacked
-from doqjax.trees import Tree, check_positive
+from doqjax.trees import Tree
 
 
 class QuantizerLayer(nn.Module):

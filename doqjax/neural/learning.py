@@ -10,8 +10,9 @@ from jax import Array
 from doqjax.encoders import BestUtility
 from doqjax.engine.black_box import reporting
 from doqjax.engine.blocks import fenced, per_state, table
+from doqjax.engine.devices import gather, map_states
 from doqjax.engine.model import Model
-from doqjax.engine.states import States, as_states, check_values, gather, map_states
+from doqjax.engine.states import States, as_states, check_values
 from doqjax.neural.modules import Learned, Scaling, default_module, flatten
 from doqjax.neural.training import CHOOSING, Adam, Trainer, initialize, train
 from doqjax.quantizer import Quantizer

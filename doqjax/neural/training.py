@@ -13,10 +13,11 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from doqjax.checks import check_count, check_positive
 from doqjax.neural.modules import apply
 from doqjax.progress import progress_bar
 from doqjax.solvers import noise
-from doqjax.trees import Tree, check_count, check_positive, take, where
+from doqjax.trees import Tree, take, where
 
 Data = tuple[Any, Any]
 """Inputs and targets, in rows."""

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from doqjax.checks import check_all_positive, check_count
 from doqjax.problem import Problem
-from doqjax.problems.multiband import check_all_positive
 from doqjax.problems.registry import built_in
 from doqjax.spaces import Budget, Covariance, Sphere, power
-from doqjax.trees import check_count
 
 
 def _subsets(size: int, largest: int) -> list[tuple[int, ...]]:

@@ -6,18 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.checks import check_all_positive
 from doqjax.problem import Problem
 from doqjax.problems.registry import built_in
 from doqjax.spaces import Budget, Simplex
-from doqjax.trees import check_positive
 
 # Powers are kept within 1 / _HUGE and _HUGE, so that a silent band has finite values and gradients.
 _HUGE = 1e15
-
-
-def check_all_positive(**params: Any) -> None:
-    for name, value in params.items():
-        check_positive(name, value)
 
 
 def _check_gains(gains: Any) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
+from doqjax.checks import check_count
 from doqjax.problem import Problem
-from doqjax.trees import check_count, replace
+from doqjax.trees import replace
 
 P = ParamSpec("P")
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from doqjax.engine.blocks import Choice
+from doqjax.checks import check_count, check_positive
 from doqjax.solvers import noise
-from doqjax.solvers.cells import assign_all, best_for_cells, loss_of, open_prices, totals
+from doqjax.solvers.cells import assign_all, best_for_cells, given, loss_of, open_prices, totals
 from doqjax.solvers.driver import HISTORY, State, first_state
 from doqjax.solvers.job import Job
-from doqjax.trees import check_count, check_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,8 +53,7 @@ class Alternating:
 def _iterate(job: Job, state: State, cells: Array | None, tolerance: Any, max_steps: Any) -> State:
     found = assign_all(job, state.decisions, state.prices, job.blocks) if cells is None else cells
     decisions = best_for_cells(job, state.decisions, found, noise.mix(job.seed, state.round))
-    zeros = jnp.zeros(job.width)
-    sums = totals(job, decisions, lambda i, _: Choice(found[i], zeros, zeros), 0, job.blocks, gradients=False)
+    sums = totals(job, decisions, given(found), 0, job.blocks, gradients=False)
     worth = sums.worth.sum() / sums.mass.sum()
     converged = ((decisions - state.decisions) ** 2).sum() <= tolerance
     return state._replace(

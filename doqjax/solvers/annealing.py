@@ -14,6 +14,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from doqjax.checks import check_count, check_positive
 from doqjax.engine.blocks import pick
 from doqjax.solvers import noise
 from doqjax.solvers.cells import assign_all, fit_cells, loss_of, open_prices
@@ -22,7 +23,7 @@ from doqjax.solvers.improving import Result, decision_adam, improve
 from doqjax.solvers.job import Job
 from doqjax.solvers.placing import place, renumber, to_drop
 from doqjax.solvers.schedule import BEST, SCRATCH, START, Round, read_round, schedule
-from doqjax.trees import check_count, check_positive, where
+from doqjax.trees import where
 
 
 class Agenda(NamedTuple):
@@ -73,6 +74,13 @@ class Annealing:
 
     def update(self, job: Job, state: State) -> State:
         return _round(self.optimizer, job, state)
+
+
+def has_tiny_cells(state: State) -> bool:
+    """Whether the typical cell holds so few of the working set's states that its decision is poorly placed."""
+    masses = np.asarray(state.extra.known)[0]
+    masses = masses[masses > 0]
+    return bool(np.mean(masses.mean() / masses) > 4)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -85,8 +85,13 @@ def ascend(
     def step(_: Array, carry: tuple[Climb, Array]) -> tuple[Climb, Array]:
         climb, best = carry
         value, gradient = evaluate(climb.trial)
+        gradient = tame(gradient * unit, 1e30)
         gain = jnp.where(value > -jnp.inf, jnp.where(best > -jnp.inf, value - best, 0), -1)
-        climb, momentum = judge(climb, gain, tame(gradient * unit, 1e30), unit, reach(climb.trial), 0)
+        # A gain that is lost in the value's rounding still shows in the slopes at the step's ends.
+        rounding = 8 * jnp.finfo(value.dtype).eps * abs(value)
+        sloped = dot(climb.gradient + gradient, (climb.trial - climb.point) / unit) / 2
+        gain = jnp.where(jnp.maximum(abs(gain), abs(sloped)) < rounding, jnp.where(value > -jnp.inf, sloped, -1), gain)
+        climb, momentum = judge(climb, gain, gradient, unit, reach(climb.trial), 0)
         moves = climb.rate * climb.gradient * unit, momentum
         trial = lax.fori_loop(0, 2, lambda i, z: project(z + jnp.where(i == 0, *moves)), climb.point)
         return climb._replace(trial=trial), jnp.where(gain >= 0, value, best)

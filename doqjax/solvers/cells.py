@@ -42,6 +42,11 @@ def assign_all(job: Job, decisions: Array, prices: Array, count: Any) -> Array:
     return lax.fori_loop(0, count, fill, jnp.zeros(job.weights.shape, int))
 
 
+def given(cells: Array) -> Callable[[Array, Row], Choice]:
+    """Cells from `assign_all`, in the form that `totals` takes."""
+    return lambda index, _: Choice(cells[index], *jnp.zeros((2, cells.shape[1])))
+
+
 def totals(
     job: Job,
     decisions: Array,
@@ -54,18 +59,19 @@ def totals(
 ) -> Totals:
     """Total `count` blocks from block `first` on, with the cells that `cells_of(index, rows)` gives."""
 
-    def measure(z: Array, other: Array | None, rows: Row) -> list[Array]:
+    def measure(pair: tuple[Array, Array | None], rows: Row) -> list[Array]:
         """The worth, gain and slopes at each state, of its own decision or of one that all share."""
 
         def each(function: Callable[[Array, Row], Any], z: Array) -> Any:
             return per_state(function, z, rows) if z.ndim > 1 else per_state(partial(function, z), rows)
 
+        z, other = pair
         worth, gradient = each(jax.value_and_grad(job.worth), z) if gradients else (each(job.worth, z), ())
         slopes = [ascent.tame(gradient[i] * job.unit[i], 1e6) for i in range(len(gradient))]
         return [worth, worth if other is None else worth - each(job.worth, other), *slopes]
 
     def weighted(pair: tuple[Array, Array | None], rows: Row, weights: Array, margin: Array) -> Array:
-        return jnp.stack([weights, *(column * weights for column in (margin, *measure(*pair, rows)))])
+        return jnp.stack([weights, *(column * weights for column in (margin, *measure(pair, rows)))])
 
     def block_sums(index: Array) -> Array:
         rows, weights = job.block(index)
@@ -75,7 +81,7 @@ def totals(
             return cell_sums(fenced(weighted, spread(pairs, cells), rows, weights, margin), cells, job.capacity)
 
         def received(pair: tuple[Array, Array | None], arrivals: Array) -> Array:
-            columns = fenced(lambda pair, rows: jnp.stack(measure(*pair, rows)), pair, rows)
+            columns = fenced(lambda pair, rows: jnp.stack(measure(pair, rows)), pair, rows)
             return jnp.matmul(columns, weights * jnp.take(arrivals, cells, mode="clip"), precision="highest")
 
         sent = cell_sums(jnp.stack([weights, margin * weights]), cells, job.capacity)
@@ -101,11 +107,8 @@ def loss_of(known: Array) -> Array:
 def fit_cells(job: Job, decisions: Array, cells: Array, count: Any, steps: Any, tries: Any, seed: Any) -> Array:
     """The best decision for each of some fixed cells, by gradient `steps` and then random `tries`."""
 
-    def fixed(index: Array, _: Row) -> Choice:
-        return Choice(cells[index], jnp.zeros(job.width), jnp.zeros(job.width))
-
     def means(z: Array, gradients: bool) -> tuple[Array, Array]:
-        sums = totals(job, z, fixed, 0, count, gradients=gradients)
+        sums = totals(job, z, given(cells), 0, count, gradients=gradients)
         mass = jnp.maximum(sums.mass, 1e-30)
         return sums.worth / mass, sums.gradient / (mass * job.unit) if gradients else z
 

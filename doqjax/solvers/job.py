@@ -11,11 +11,12 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from doqjax.engine.blocks import capacity_for, padded, per_state, pick, tiling
+from doqjax.engine.devices import gather
 from doqjax.engine.goal import Goal, Row, is_null
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
 from doqjax.engine.sampling import FEW_DIMENSIONS, FEW_STATES, evened
-from doqjax.engine.states import Draw, States, gather
+from doqjax.engine.states import Draw, States
 from doqjax.solvers import ascent
 from doqjax.solvers.optima import Optima, Search, by_group, plan_search, random_decisions, solve_blocks
 from doqjax.trees import Tree, held, is_concrete, length, pytree, readable, replace, static, where

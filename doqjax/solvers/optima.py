@@ -129,17 +129,18 @@ def plan_search(
     search = Search(anchors, unit, 2 * steps, seed, "numerical", returns == "value")
     pilot = solve_blocks(model, search, blocks, 1, 1)
     xp = array_library(pilot)
-    if returns == "either" and xp is np:
+    if returns == "either" and is_concrete(pilot):
         # One number could be the decision or its utility. Whichever the search confirms is meant.
-        searched = np.asarray(pilot.best)[0]
+        searched = xp.asarray(pilot.best)[0]
         readings = [solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))]
-        errors = [np.nanmedian(abs(np.asarray(best)[0] - searched)) for best in readings]
+        errors = [xp.nanmedian(abs(xp.asarray(best)[0] - searched)) for best in readings]
         if errors[0] <= errors[1]:
             return closed
         search = replace(search, valued=True)
     # Some random anchors stay, for states that are unlike any in the first block.
-    kept = len(anchors) // (2 if len(anchors) > 512 else 8)
-    found = xp.asarray(pilot.decisions)[0].T[: len(anchors) - kept]
+    wanted = len(anchors) - len(anchors) // (2 if len(anchors) > 512 else 8)
+    found = xp.asarray(pilot.decisions)[0].T
+    found = found[:: max(1, len(found) // wanted)][:wanted]  # Spread out, since a block starts with its rare states.
     found = xp.concatenate([found, xp.asarray(anchors)])[: len(anchors)]
     return replace(search, anchors=found, steps=steps)
 

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.checks import check_positive
 from doqjax.engine.blocks import cell_sums, fenced, table
 from doqjax.engine.goal import WORST
 from doqjax.solvers import noise
 from doqjax.solvers.cells import open_prices
 from doqjax.solvers.driver import State, first_state
 from doqjax.solvers.job import Job
-from doqjax.trees import check_positive
+from doqjax.trees import replace
 
 TABLE = 2**24
 """The most entries of a table, unless one block of states needs more."""
@@ -51,6 +52,14 @@ class Selection:
             subsets = np.pad(listed, [(0, 0), (0, job.capacity - job.size)], "edge")
         kicks = min(400, 2**27 / (members * blocks * job.width)) * self.effort**0.5
         return _select(job, state, subsets, int(kicks), blocks)
+
+
+def choose_among_optima(job: Job, state: State) -> Array:
+    """The best of a state's decisions and the states' own optima, which is where a utility that jumps peaks."""
+    optima = np.hstack(list(np.asarray(job.optima)))[:, : TABLE // job.weights.size]
+    candidates = np.hstack([np.asarray(state.decisions)[:, np.arange(job.capacity) % job.size], optima]).T
+    job = replace(job, search=replace(job.search, anchors=candidates))
+    return Selection().update(job, state._replace(extra=())).decisions
 
 
 def worth_table(job: Job, candidates: Array, blocks: int) -> Array:
