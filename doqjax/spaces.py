@@ -101,14 +101,21 @@ def _fill(x: Array, total: Array, upper: Array | None) -> Array:
 
     cap = jnp.broadcast_to(total if upper is None else jnp.minimum(upper, total), x.shape)
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bounds[0] + bounds[1]) / 2
-        too_full = jnp.clip(x - middle, 0, cap).sum() > total
-        return jnp.where(too_full, middle, bounds[0]), jnp.where(too_full, bounds[1], middle)
+    def narrow(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        """Newton's step, which is exact once the free entries are the right ones, or else a bisection."""
+        level, low, high, left = carry
+        excess = jnp.clip(fixed - level, 0, room).sum() - wanted
+        low, high = jnp.where(excess > 0, level, low), jnp.where(excess > 0, high, level)
+        newton = level + excess / ((fixed > level) & (fixed - level < room)).sum()
+        done = abs(excess) <= 32 * jnp.finfo(x.dtype).eps * wanted
+        moved = jnp.where((low < newton) & (newton < high), newton, (low + high) / 2)
+        return jnp.where(done, level, moved), low, high, jnp.where(done, 0, left - 1)
 
     x = x - lax.stop_gradient(jnp.where(cap > 0, x, x.min()).max())
-    lowest = -total if upper is None else x.min() - total
-    level = lax.stop_gradient(lax.fori_loop(0, jnp.finfo(x.dtype).nmant + 4, halve, (lowest, 0 * lowest))[0])
+    fixed, room, wanted = lax.stop_gradient((x, cap, total))
+    lowest = -wanted if upper is None else fixed.min() - wanted
+    first = (lowest / 2, lowest, 0 * lowest, jnp.array(2 * jnp.finfo(x.dtype).nmant))
+    level = lax.while_loop(lambda carry: carry[3] > 0, narrow, first)[0]
     # Spreading the remainder over the free entries makes the sum exact and carries the level's derivative.
     free = (x > level) & (x - level < cap)
     x = jnp.where(free, x - level, jnp.where(x > level, cap, 0))

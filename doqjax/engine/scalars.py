@@ -202,10 +202,12 @@ def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> li
     def read(atom: Any) -> _Value:
         return _Value(atom.val) if isinstance(atom, Literal) else known[atom]
 
+    # A loop needs its arrays whole anyway, and splitting long ones around it takes XLA seconds to compile.
+    largest = 16 if any(equation.primitive.name == "while" for equation in jaxpr.eqns) else LARGEST
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         avals: list[Any] = [atom.aval for atom in [*equation.invars, *equation.outvars]]
-        small = all(0 < aval.size <= LARGEST and isinstance(aval.dtype, np.dtype) for aval in avals)
+        small = all(0 < aval.size <= largest and isinstance(aval.dtype, np.dtype) for aval in avals)
         if equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
             inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
             if _is_small_slogdet(equation):
