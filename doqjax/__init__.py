@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that the command line answers --help without importing JAX.
 _MODULES = ("baselines", "channels", "methods", "networks", "paper", "plot", "problems", "spaces")
