@@ -104,7 +104,7 @@ def _rounds(
         return int(np.clip(round(states / sizes.width), 1, everything))
 
     few = everything * sizes.width <= FEW_STATES
-    sample = everything if few else blocks(max(8192, 384 * min(size, 128)) * longer * (2 if jumps else 1))
+    sample = everything if few else blocks(max(8192, 384 * min(size, 128), 48 * size) * longer * (2 if jumps else 1))
     base = Round(sample, blocks(32 * size), batch=blocks(32 * size), hard_steps=8, tolerance=1e-3)
     if few:
         base = base._replace(placing_blocks=everything, hard_steps=30, tolerance=1e-4)
@@ -116,14 +116,15 @@ def _rounds(
         return _rough_rounds(sizes, stage, effort, base, whole)
 
     opening = [base._replace(source=START, replaces=1), base._replace(soft_steps=int(40 * longer), heat=8)]
+    # With many decisions the sample has few states for each, and small gains would only fit their noise.
     relocation = base._replace(
         luck=0.2,
         placing_blocks=blocks(256 * min(size, 128)),
-        gain=0.25 / size,
+        gain=0.25 / min(size, 128),
         patience=8,
         hard_steps=20,
         chase=0.1,
-        tolerance=0.05 / size,
+        tolerance=0.05 / min(size, 64),
     )
     search = [relocation._replace(drop=1 + index % (1 + size // 64)) for index in range(np.clip(size, 3, 32))]
     if stage == "brief":
