@@ -69,7 +69,7 @@ def reading(folder):
     path = folder / "large.csv"
     table = pandas.DataFrame(np.random.default_rng(0).random((230_000, 48)).round(6))
     table.set_index(pandas.date_range("2000-01-01", periods=len(table), freq="h")).to_csv(path)
-    ours, theirs = (cold_and_warm(lambda r=read: r(path), 2)[2] for read in (doq.read_states, pandas.read_csv))
+    ours, theirs = (cold_and_warm(lambda r=read: r(path), 5)[2] for read in (doq.read_states, pandas.read_csv))
     print(f"\nA CSV of {path.stat().st_size / 1e6:.0f} MB: {ours:.2f} s, {ours / theirs:.2f} times `pandas.read_csv`.")
 
 

@@ -70,6 +70,8 @@ def improve(
     reach = (
         jnp.where((this.slack == 0) | (start.rate == 0), radius, jnp.clip(extent, 0.01 * radius, radius)) * this.pace
     )
+    apart = start.missed.sum() > -start.known[1].sum()  # The runner-up decisions would more than double the loss.
+    soft_steps = (this.soft_steps * jnp.where(apart, this.haste, 1)).astype(int)
     state_words = noise.bits(seed, (job.width,))
     slopes = job.model.trace.differentiable
 
@@ -108,8 +110,8 @@ def improve(
         )
 
     def step(loop: _Loop) -> _Loop:
-        soft = loop.step < this.soft_steps
-        left = jnp.where(soft, 1 - loop.step / jnp.maximum(this.soft_steps, 1), 0)
+        soft = loop.step < soft_steps
+        left = jnp.where(soft, 1 - loop.step / jnp.maximum(soft_steps, 1), 0)
         sums = measure(loop, soft, left)
         worth, prices = sums.worth.sum() / sums.mass.sum(), loop.prices
         if job.rate_price is not None:
@@ -131,7 +133,7 @@ def improve(
         return move(loop, sums, soft, left) if slopes else loop
 
     def busy(loop: _Loop) -> Array:
-        return (loop.step <= this.soft_steps + this.hard_steps) & (loop.stalled < jnp.where(this.chase > 0, 2, 4))
+        return (loop.step <= soft_steps + this.hard_steps) & (loop.stalled < jnp.where(this.chase > 0, 2, 4))
 
     zero, nothing = jnp.zeros((), int), start._replace(worth=jnp.array(-jnp.inf, float))
     climb = ascent.Climb.at(start.decisions)._replace(rate=start.rate)

@@ -70,7 +70,28 @@ def meet_limit(method: Annealing, job: Job, start: Array | None, limit: Any) -> 
     best = run(step, first, job, limit, label="pricing").best
     if is_concrete(best.usage) and best.usage > limit + 1e-6 * (abs(limit) + scale):
         raise ValueError(f"no decisions meet the limit {limit:g}: the lowest mean reached is {best.usage:g}")
-    return at_price(job, 2**best.octave / scale), best.state
+    return _use_up(job, best.state, 2**best.octave / scale, limit)
+
+
+class _Discount(NamedTuple):
+    factor: Array  # The least that is known to keep the limit.
+    stride: Array
+    done: Array
+
+
+def _use_up(job: Job, state: State, price: Array, limit: Any) -> tuple[Job, State]:
+    """Lower the encoder's price until the limit is reached. With the decisions held, nothing lags behind it."""
+
+    def discounted(factor: Array) -> tuple[Job, State]:
+        return at_price(job, factor * price), state._replace(prices=factor * state.prices)
+
+    def halve(search: _Discount) -> _Discount:
+        lower = search.factor - search.stride
+        fits = _measure(*discounted(lower))[1] <= limit
+        return _Discount(jnp.where(fits, lower, search.factor), search.stride / 2, search.stride < 1e-3)
+
+    one = jnp.ones((), float)
+    return discounted(run(halve, _Discount(one, one / 8, one < 0), job, state, limit, label="pricing").factor)
 
 
 @jax.jit

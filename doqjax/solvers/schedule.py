@@ -22,6 +22,7 @@ class Round(NamedTuple):
     near: int = 0  # Whether they look around their old places.
     tries: int = 0  # Random steps within fixed cells.
     soft_steps: int = 0
+    haste: float = 1.0  # The share of them that is taken where the cells stand apart.
     batch: int = 1  # Blocks in a soft step.
     heat: float = 0.0  # The first blur, over the loss.
     pace: float = 1.0  # Scales the soft steps.
@@ -140,10 +141,11 @@ def _rounds(
 
     # Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
     # They undo what the search fitted to its few states, and so may look worse on those.
-    # Many cells in many dimensions settle slowly, but more than a few passes over the states only fit their noise.
-    steps = 60 + 8 * min(size, 32) * np.clip(size * sizes.dimension / 85 - 2, 1, 4)
-    fresh = int(min(steps, 2**22 / (base.batch * sizes.width)) * longer)
-    finish = [base._replace(soft_steps=fresh, pace=3, hard_steps=0, slack=0.25), whole._replace(replaces=1)][few:]
+    # Crowded cells in many dimensions settle slowly, but more than a few passes over the states only fit their noise.
+    usual, most = 60 + 8 * min(size, 32), 2**22 / (base.batch * sizes.width)
+    steps = min(usual * np.clip(size * sizes.dimension / 100 - 1.6, 1, 3.3), most)
+    fresh = base._replace(soft_steps=int(steps * longer), haste=min(1, usual / steps), pace=3, hard_steps=0, slack=0.25)
+    finish = [fresh, whole._replace(replaces=1)][few:]
     if sizes.warm:
         finish += [whole._replace(source=START, placing_blocks=base.placing_blocks)]
     return opening, search, finish
