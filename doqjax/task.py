@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from doqjax.checks import check_count
-from doqjax.encoders import BestUtility, Encoder, Priced
+from doqjax.encoders import BestUtility, Encoder, Priced, encode_block
+from doqjax.engine.devices import map_states
 from doqjax.engine.goal import OBJECTIVES, check_link
 from doqjax.engine.model import feasible, model_of
 from doqjax.engine.refusal import refuse
@@ -93,7 +94,9 @@ class Task:
         if self.source.count <= FEW_STATES and self.job.jumps:
             start = choose_among_optima(self.job, state)
         elif self.source.count > FEW_STATES and self.start is None and has_tiny_cells(state):
-            self.job, self.draw = self._prepare(encode=held(self.quantizer(state)).cells)
+            model, codebook = self.job.model, Quantizer(None, self.decisions(state)).codebook
+            encode = functools.partial(map_states, encode_block, model.block, (BestUtility(), model, codebook))
+            self.job, self.draw = self._prepare(encode=encode)
         else:
             return state
         again = driver.solve(method, self.job, readable(start)[:, : self.size])

@@ -72,9 +72,9 @@ def judge(climb: Climb, gain: Array, gradient: Array, unit: Array, reach: Any, l
 def ascend(
     evaluate: Callable[[Array], tuple[Array, Array]], project: Project, start: Array, unit: Array, steps: Any
 ) -> tuple[Array, Array]:
-    """Follow the gradient. `evaluate` returns each column's value and gradient; no value ever falls.
+    """Follow the gradient. `evaluate` returns each column's value and gradient.
 
-    Without steps nothing is evaluated, and the values are minus infinity.
+    No value falls by more than rounding. Without steps nothing is evaluated, and the values are minus infinity.
     """
 
     def reach(z: Array) -> Array:

@@ -122,7 +122,8 @@ def prepare(
     else:
         blocks, width = working_shape(model, source, max(states, MAX_STATES))
         pool = source.draw(blocks * width, seed, width)
-        rows, weights = evened(np.asarray(encode(pool.states)), np.asarray(pool.weights), shape[0] * shape[1])
+        cells = 1 + np.asarray(encode(pool.states))  # States that no decision serves, at -1, make a cell too.
+        rows, weights = evened(cells, np.asarray(pool.weights), shape[0] * shape[1])
         draw = gather(pool, rows)._replace(weights=weights)
     blocks, weights = in_blocks(source, held(draw[:2]), shape)
 

@@ -88,7 +88,7 @@ def _shorten(rounds: list[Round], steps: int) -> list[Round]:
         soft, hard = int(this.soft_steps * share), int(this.hard_steps * share)
         cut.append(this._replace(soft_steps=soft, hard_steps=hard))
         steps -= soft + hard
-    if share < 1:  # What the rounding left goes to the first round on the most states.
+    if share < 1:  # What the rounding left goes to the round that first sees all the states.
         at = max(range(len(cut)), key=lambda at: (cut[at].replaces, at))
         cut[at] = cut[at]._replace(hard_steps=cut[at].hard_steps + steps)
     return cut
