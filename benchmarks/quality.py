@@ -9,7 +9,7 @@ import numpy as np
 import doqjax as doq
 from benchmarks import cases
 from benchmarks.cases import CASES, OWN
-from benchmarks.harness import header, row, timed
+from benchmarks.harness import header, on_five_keys, row, timed
 from benchmarks.reference import exact
 
 BEST_KNOWN = {  # In percent.
@@ -24,7 +24,8 @@ BEST_KNOWN = {  # In percent.
 
 
 def losses(case, train, test, size):
-    return np.array([case.loss(case.design(train, size, key=jax.random.key(k)), test) for k in range(5)])
+    designs = on_five_keys(lambda key: case.design(train, size, key=key))[0]
+    return np.array([case.loss(quantizer, test) for quantizer in designs])
 
 
 def excess(found, target):

@@ -56,8 +56,7 @@ def design(
         constraint: `(cost, limit)` keeps the mean of `cost(x, g)` within `limit`.
         observations: What the sender sees in place of the states, row by row. `encode` then takes these.
     """
-    given = {"link": link, "max_entropy": max_entropy, "constraint": constraint, "observations": observations}
-    _check_combination({name for name, value in given.items() if value is not None}, method)
+    _check_combination(method, link=link, max_entropy=max_entropy, constraint=constraint, observations=observations)
     if constraint is not None and not (isinstance(constraint, tuple | list) and len(constraint) == 2):
         raise ValueError(f"constraint must be a pair (cost, limit), got {constraint!r}")
     cost, limit = constraint or (None, max_entropy)
@@ -79,7 +78,8 @@ def design(
     return quantizer
 
 
-def _check_combination(given: set[str], method: Any) -> None:
+def _check_combination(method: Any, **options: Any) -> None:
+    given = {name for name, value in options.items() if value is not None}
     for first, second in [
         ("max_entropy", "constraint"),
         ("max_entropy", "link"),
@@ -137,7 +137,7 @@ class Solver:
         method: Method | None = None,
         link: Any = None,
     ) -> None:
-        _check_combination(set() if link is None else {"link"}, method)
+        _check_combination(method, link=link)
         options = {"key": key, "objective": objective, "weights": weights, "init": init, "link": link}
         with reporting(problem):
             self._task = Task(problem, states, size, method=method, **options)

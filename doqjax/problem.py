@@ -93,7 +93,8 @@ class Problem:
         )
         vars(self).update(definition=definition, fixed_space=None if builder else as_space(space))
         functions = [f for f in (utility, builder, optimum, features, check, check_params) if f]
-        if unused := [name for name in params or {} if not any(_takes(f, name) for f in functions)]:
+        taken = {name for function in functions for name in _taken(function, params or {})}
+        if unused := [name for name in params or {} if name not in taken]:
             raise ValueError(f"neither the utility nor any other function takes the parameters {unused}")
         vars(self).update(vars(self._with(dict(params or {}))))
 
@@ -141,7 +142,7 @@ class Problem:
     def bind(self, function: Function) -> Function:
         """One of the problem's functions, with the parameters that it names filled in."""
         params = self.params | dict(self.definition.settings)
-        return functools.partial(function, **{name: value for name, value in params.items() if _takes(function, name)})
+        return functools.partial(function, **_taken(function, params))
 
     def features(self, g: Tree) -> Tree:
         """What the utility needs to know of one state."""
@@ -159,9 +160,13 @@ class Problem:
         return f"Problem({name}{''.join(f', {key}={value}' for key, value in shown)})"
 
 
-def _takes(function: Function, name: str) -> bool:
+def _taken(function: Function, params: dict[str, Any]) -> dict[str, Any]:
+    """The parameters that a function's signature takes."""
+    if not params:
+        return {}
     named = inspect.signature(function).parameters
-    return name in named or any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+    everything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in named.values())
+    return {name: value for name, value in params.items() if everything or name in named}
 
 
 def _is_setting(value: Any) -> bool:

@@ -207,7 +207,7 @@ class States:
     @property
     def mesh(self) -> Mesh | None:
         """The devices that the states are split over, along one axis. A mesh that the user has set allows no other."""
-        split = [
-            leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf) and jax.sharding.get_abstract_mesh().empty
-        ]
+        if not jax.sharding.get_abstract_mesh().empty:
+            return None
+        split = [leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf)]
         return Mesh(sorted(split[0].devices(), key=lambda device: device.id), ("states",)) if split else None
