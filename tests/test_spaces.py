@@ -1,12 +1,12 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.reference import utilities as reference
-from doqjax import channels, spaces
+from doqjax import spaces
 
 CAPS = np.array([0.0, 1.0, 0.5, 2.0, 1.0])
 SPACES = {
@@ -16,6 +16,9 @@ SPACES = {
     "capped": (spaces.Simplex(5, 2, upper=CAPS), lambda x: (x <= CAPS).all() and abs(x.sum() - 2) < 1e-5),
     "budget": (spaces.Budget(5, 2, upper=CAPS), lambda x: (x <= CAPS).all() and x.sum() < 2 + 1e-5),
     "sphere": (spaces.Sphere(3, complex), lambda x: abs(np.linalg.norm(x) - 1) < 1e-5),
+    "rows": (spaces.Sphere((2, 3)), lambda x: np.allclose(np.linalg.norm(x, axis=1), 1)),
+    "integers": (spaces.Integers(-1, [0, 3]), lambda x: x[0] in (-1, 0) and x[1] in range(-1, 4)),
+    "wide stiefel": (spaces.Stiefel(4, 3), lambda x: np.allclose(x.T @ x, np.eye(3), atol=1e-5)),
     "stiefel": (spaces.Stiefel(4, 2, complex), lambda x: np.allclose(x.conj().T @ x, np.eye(2), atol=1e-5)),
     "phases": (spaces.Phases(4), lambda x: np.allclose(abs(x), 1)),
     "one bit": (spaces.Phases(4, bits=1), lambda x: np.allclose(x**2, 1)),
@@ -27,6 +30,7 @@ SPACES = {
     "finite": (spaces.Finite([[0, 1], [2, 3]]), lambda x: x.tolist() in ([0, 1], [2, 3])),
 }
 project = jax.jit(lambda space, x: space.project(x))
+project_all = jax.jit(lambda space, xs: jax.vmap(space.project)(xs))
 sample = jax.jit(lambda space: jax.vmap(space.sample)(jax.random.split(jax.random.key(0), 50)))
 
 
@@ -49,7 +53,7 @@ def test_budget_matches_the_sorting_algorithm(dim, seed):
     np.testing.assert_allclose(project(spaces.Budget(dim, 1.5), x), reference.project_budget(x, 1.5), atol=2e-6)
 
 
-@pytest.mark.parametrize("name", ["stiefel", "covariance"])
+@pytest.mark.parametrize("name", ["stiefel", "wide stiefel", "covariance"])
 def test_written_out_derivatives_match_differences(name):
     space = SPACES[name][0]
     x, direction = 1.5 * sample(space)[0] + 0.3 * sample(space)[1], sample(space)[2]
@@ -66,8 +70,10 @@ def test_written_out_derivatives_match_differences(name):
         (lambda: spaces.Stiefel(2, 3), "at least 3 rows"),
         (lambda: spaces.Finite([]), "one or more"),
         (lambda: spaces.as_space(3), "project"),
-        (lambda: channels.binary_symmetric(6, 0.1), "power of two"),
-        (lambda: channels.correlated(jax.random.key(0), (5, 3), tx=1.5), "semidefinite"),
+        (lambda: spaces.Sphere(()), "at least one axis"),
+        (lambda: spaces.Integers(0, 2.5), "whole bounds"),
+        (lambda: spaces.Integers(0, np.inf), "whole bounds"),
+        (lambda: spaces.Integers([0, 3], 2), "low <= high"),
     ],
 )
 def test_bad_settings(build, message):
@@ -75,13 +81,82 @@ def test_bad_settings(build, message):
         build()
 
 
-def test_channel_moments():
-    key, shape = jax.random.key(0), (100_000, 2, 3)
-    h = np.asarray(channels.correlated(key, shape, tx=0.7, rx=0.4))
-    distance = abs(np.arange(3) - np.arange(3)[:, None])
-    np.testing.assert_allclose(np.einsum("nri,nrj->ij", h.conj(), h) / 2e5, 0.7**distance, atol=0.02)
-    np.testing.assert_allclose((h[:, 0] * h[:, 1].conj()).mean(), 0.4, atol=0.02)
-    h = channels.rician(key, shape, 3.0)
-    np.testing.assert_allclose([h.mean().real, jnp.var(h)], [0.75**0.5, 0.25], atol=0.01)
-    assert (channels.exponential(key, shape, mean=2.0) > 2).mean() == pytest.approx(np.exp(-1), abs=0.01)
-    np.testing.assert_allclose(channels.binary_symmetric(4, 0.1)[0], [0.81, 0.09, 0.09, 0.01], rtol=1e-6)
+@pytest.mark.parametrize("name", SPACES)
+def test_no_loop_has_an_open_length(name):
+    space = SPACES[name][0]
+    assert "while" not in str(jax.make_jaxpr(project_all)(space, sample(space)))
+
+
+def filled(x, total, upper):
+    """The projection in 64 bits, by interpolating the sum between its kinks."""
+    x, upper = x.astype(float) - np.sort(x)[-2], np.broadcast_to(total if upper is None else upper, x.shape)
+    kinks = np.sort(np.r_[x, x - upper])[::-1]
+    return np.clip(x - np.interp(total, np.clip(x - kinks[:, None], 0, upper).sum(1), kinks), 0, upper)
+
+
+@pytest.mark.parametrize("capped", [False, True])
+@pytest.mark.parametrize("dim", [2, 8, 24, 64, 512])
+def test_simplex_is_exact_on_hard_points(dim, capped):
+    random, at = np.random.default_rng(dim), np.arange(dim)
+    upper = random.uniform(4 / dim, 8 / dim, dim) * (at % 5 != 4) if capped else None
+    noise = random.normal(size=dim)
+    slow_for_newton = [-3 * (at / dim) ** p for p in (0.1, 0.5, 2, 8)] + [-3 * r**at for r in (0.3, 0.7, 0.95)]
+    far = [np.full(dim, 1e9), np.where(at == 0, 1e8, noise / dim), 1e6 * noise]
+    points = np.float32([*slow_for_newton, 0 * noise, noise.round(), noise, noise / dim, 1e-20 * noise, *far])
+    nearest = np.asarray(project_all(spaces.Simplex(dim, 3, upper=upper), points))
+    np.testing.assert_allclose(nearest.sum(1, float), 3, rtol=2e-6)
+    assert nearest.min() >= 0 and (not capped or (nearest <= np.float32(upper)).all())
+    tied = len(points) - len(far)  # Caps are below the rounding of 1e9, so any feasible point is as near.
+    expected = [filled(x, 3, upper) for x in points]
+    np.testing.assert_allclose(np.delete(nearest, tied, 0), np.delete(expected, tied, 0), atol=2e-6)
+
+
+@pytest.mark.parametrize("dim", [4, 40])
+def test_caps_that_leave_no_choice(dim):
+    x = np.random.default_rng(0).normal(size=dim) + 5
+    np.testing.assert_allclose(project(spaces.Simplex(dim, 0.1 * dim, upper=0.1), x), 0.1, rtol=1e-5)
+    np.testing.assert_allclose(project(spaces.Budget(dim, dim, upper=0.1), x), 0.1, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dim", "capped"), [(6, False), (6, True), (40, False), (40, True)])
+def test_simplex_derivatives_match_differences(dim, capped):
+    random = np.random.default_rng(1)
+    at = (random.normal(size=dim), 0.4 * dim, random.uniform(0.5, 1, dim))
+    along = jax.tree.map(lambda leaf: random.normal(size=np.shape(leaf)), at)
+    ends = [[a + step * b for a, b in zip(at, along, strict=True)] for step in (1e-6, -1e-6)]
+    ahead, behind = (filled(x, total, upper if capped else None) for x, total, upper in ends)
+
+    def nearest(x, total, upper):
+        return spaces.Simplex(dim, total, upper=upper if capped else None).project(x)
+
+    for mode in (jax.jacfwd, jax.jacrev):
+        slopes = jax.jit(mode(nearest, (0, 1, 2)))(*at)
+        np.testing.assert_allclose(sum(map(np.dot, slopes, along)), (ahead - behind) / 2e-6, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["sphere", "phases", "stiefel", "wide stiefel"])
+def test_directions_survive_any_scale(name):
+    space = SPACES[name][0]
+    x = np.asarray(sample(space)[0])
+    for scale in (1e-35, 1e-20, 1e20, 3e38):
+        np.testing.assert_allclose(project(space, np.float32(scale) * x), x, atol=2e-6)
+    assert np.isfinite(jax.jit(jax.grad(lambda x: space.project(x).real.sum()))(0 * x)).all()
+
+
+@pytest.mark.parametrize("cols", [1, 2])
+def test_stiefel_matches_the_polar_factor_at_any_rank(cols):
+    random = np.random.default_rng(0)
+    a, b = random.normal(size=(2, 32)) + 1j * random.normal(size=(2, 32))
+    axis = np.eye(32)[0]
+    pairs = [(a, b), (a, 1e-3 * b), (0 * a, b), (a, 0 * b), (axis, axis), (0 * a, 0 * b)]
+    pairs += [(a, 2j * a + gap * b) for gap in (0, 1e-7, 1e-6, 1e-5, 1e-3)]
+    points = np.complex64(pairs).swapaxes(1, 2)[..., :cols]
+    nearest = np.asarray(project_all(spaces.Stiefel(32, cols, complex), points))
+    np.testing.assert_allclose(nearest[:2], [scipy.linalg.polar(x.astype(complex))[0] for x in points[:2]], atol=1e-6)
+    for x, q in zip(points, nearest, strict=True):
+        np.testing.assert_allclose(q.conj().T @ q, np.eye(cols), atol=1e-6)
+        assert np.vdot(q, x).real == pytest.approx(np.linalg.norm(x, "nuc"), rel=2e-6)
+
+
+def test_integers_reach_both_ends():
+    assert set(np.asarray(sample(SPACES["integers"][0]))[:, 1]) == {-1, 0, 1, 2, 3}
