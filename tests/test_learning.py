@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from conftest import EE, LARGE, RATE, SMALL, channels, gains, reloaded
+from flax import nnx
 
 import doqjax as doq
 from benchmarks.reference import algorithm
@@ -52,6 +53,64 @@ def test_own_module_and_the_papers_network(tmp_path):
         reloaded(own, tmp_path).encode(states)
 
 
+class Assorted(nnx.Module):
+    """It has every kind of state: a shared layer, a list, fixed random arrays, statistics and a random stream."""
+
+    def __init__(self, inputs, seed=0):
+        rngs = nnx.Rngs(seed)
+        self.mixing = nnx.Variable(rngs.normal((inputs, 8)))
+        self.order = jax.random.permutation(rngs(), 8)
+        self.sizes = [8, 2]
+        shared = nnx.Linear(8, 8, rngs=rngs)
+        middle = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+        self.layers = nnx.Sequential(shared, *middle, shared, nnx.Linear(*self.sizes, rngs=rngs))
+
+    def __call__(self, inputs):
+        return self.layers((inputs @ self.mixing)[:, self.order])
+
+
+def snapshot(module):
+    graph, state = nnx.split(module)
+    return graph, str(jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("trainer", [BRIEF, LevenbergMarquardt(max_steps=20)], ids=["adam", "least squares"])
+def test_an_nnx_module_is_trained_saved_and_exported_and_never_changed(trainer, tmp_path):
+    states, module = gains(SMALL), Assorted(4)
+    labels, before = states.argmax(1), snapshot(module)
+    learned = doq.learn(np.eye(2), states, labels=labels, module=module, trainer=trainer)
+    indices = learned.encode(states)
+    assert (indices == labels).mean() > 0.98
+    assert snapshot(module) == before
+    np.testing.assert_array_equal(learned.encoder.params["fixed"]["mixing"], module.mixing[...])
+
+    module.mixing[...] = 0 * module.mixing[...]
+    np.testing.assert_array_equal(jax.jit(type(learned).encode)(learned, states), indices)
+    loaded = reloaded(learned, tmp_path, module=lambda inputs: Assorted(inputs, seed=1))
+    np.testing.assert_array_equal(loaded.encode(states), indices)
+    doq.export(loaded, tmp_path / "book.jax")
+    exported = jax.export.deserialize(bytearray((tmp_path / "book.jax").read_bytes()))
+    np.testing.assert_array_equal(exported.call(states.astype(np.float32)), indices)
+    with pytest.raises(ValueError, match="module="):
+        reloaded(learned, tmp_path).encode(states)
+    with pytest.raises(ValueError, match=r"not the module that was saved.*'mixing': \(5, 8\)"):
+        reloaded(learned, tmp_path, module=Assorted(5)).encode(states)
+
+
+def test_a_utility_that_calls_an_nnx_module():
+    network = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    decisions, states = np.array([[0, 0], [1, -1], [-1, 1], [2, 2]]), gains(SMALL)
+
+    def utility(x, g, network):
+        return -((x - network(g)) ** 2).sum()
+
+    problem = doq.Problem(utility, doq.spaces.Box([-9, -9], [9, 9]), params={"network": network})
+    other = nnx.Linear(2, 2, rngs=nnx.Rngs(1))
+    for module, posed in [(network, problem), (other, problem.replace(network=other))]:
+        nearest = ((decisions - np.asarray(module(states))[:, None]) ** 2).sum(-1).argmin(1)
+        np.testing.assert_array_equal(doq.Quantizer(posed, decisions).encode(states), nearest)
+
+
 def test_algorithm_1_with_a_learned_first_step():
     method = doq.methods.Alternating(learned=True, max_steps=15)
     quantizer = doq.design(
@@ -69,6 +128,8 @@ def test_algorithm_1_with_a_learned_first_step():
         ({"utilities": np.ones((3, 3))}, r"shape \(3, 2\)"),
         ({"utilities": [[1, 2], [1, np.nan], [1, 2]]}, "row 1 of the utilities"),
         ({"labels": [0, 1, 1], "module": nn.Dense(5)}, r"to \(n, 2\)"),
+        ({"labels": [0, 1, 1], "module": nnx.Linear(3, 2, rngs=nnx.Rngs(0))}, r"shape \(n, 4\) to \(n, 2\).*failed"),
+        ({"labels": [0, 1, 1], "module": nnx.Linear}, "must be a flax module"),
         ({}, "labels= or utilities="),
     ],
 )
@@ -137,3 +198,18 @@ def test_the_layer_trains_a_complex_codebook(straight_through):
     assert (
         np.allclose(layer.apply(variables, states), layer.quantizer(variables)(states), atol=1e-6) == straight_through
     )
+
+
+def test_the_layer_trains_inside_an_nnx_model():
+    problem, states = doq.problems.beamforming(tx=2), channels(SMALL, 2)
+    layer = QuantizerLayer(problem, reference.project_sphere(np.array([[1, 0.2j], [1, -0.3]])))
+    model = nnx.Sequential(nnx.bridge.ToNNX(layer, rngs=nnx.Rngs(0)).lazy_init(states))
+    optimizer = nnx.Optimizer(model, optax.adam(0.03), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: -model.layers[0].utility(states, states).mean())(model))
+
+    for _ in range(200):
+        step(model, optimizer)
+    assert abs(jnp.vdot(*model.layers[0].decisions())) < 0.1  # Two beams are best orthogonal.

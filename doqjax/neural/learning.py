@@ -1,10 +1,12 @@
 """`learn`: a network in place of the search for the best decision (section III-B)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from doqjax.encoders import BestUtility
@@ -13,7 +15,7 @@ from doqjax.engine.blocks import fenced, per_state, table
 from doqjax.engine.devices import gather, map_states
 from doqjax.engine.model import Model
 from doqjax.engine.states import States, as_states, check_values
-from doqjax.neural.modules import Learned, Scaling, default_module, flatten
+from doqjax.neural.modules import Learned, Scaling, as_network, default_module, flatten
 from doqjax.neural.training import CHOOSING, Adam, Trainer, initialize, train
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.noise import seed_of
@@ -31,7 +33,7 @@ def learn(
     *,
     labels: Any = None,
     utilities: Any = None,
-    module: nn.Module | None = None,
+    module: nn.Module | nnx.Module | Callable[[int], nn.Module | nnx.Module] | None = None,
     key: Array | None = None,
     trainer: Trainer | None = None,
 ) -> Quantizer:
@@ -42,7 +44,8 @@ def learn(
         states: An array or pytree with samples on axis 0, or a sampler.
         labels: Shape (n,): each state's best index (eq. 15).
         utilities: Shape (n, M): each decision's utility for each state. They may be noisy.
-        module: A flax module from shape (n, inputs) to (n, M). It receives scaled real numbers.
+        module: A flax module, linen or NNX, from shape (n, inputs) to (n, M), or a function that makes one from
+            the number of inputs. It receives scaled real numbers. An NNX module is copied, and never changed.
         key: A JAX key. None means a fixed one.
         trainer: `networks.Adam()` or `networks.LevenbergMarquardt()`.
     """
@@ -81,11 +84,12 @@ def learn(
     rows = flatten(features if from_features else sample)
     scaling = Scaling.fit(rows)
     inputs = scaling(rows)
-    module = module or default_module(inputs.shape[1], size)
-    params = initialize(module, inputs.shape[1], size, seed)
+    width = inputs.shape[1]
+    network, params = as_network(default_module(width, size) if module is None else module, width)
+    params = initialize(network, width, size, seed, params)
     regrets = _CERTAIN * (regrets[:, None] != np.arange(size)) if regrets.ndim == 1 else soften(regrets)
-    params = train(trainer or Adam(), module, CHOOSING, params, (inputs, regrets.astype(working_dtype())), seed)
-    encoder = Learned(params, scaling, module, from_features)
+    params = train(trainer or Adam(), network, CHOOSING, params, (inputs, regrets.astype(working_dtype())), seed)
+    encoder = Learned(params, scaling, network, from_features)
     return replace(quantizer, encoder=encoder, inputs=source.layout)
 
 

@@ -1,5 +1,6 @@
 """The networks, the scaling of their inputs, and the encoder that they make."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from doqjax.encoders import Codebook
@@ -55,6 +57,62 @@ def default_module(inputs: int, outputs: int) -> Gated:
     return Gated(outputs, 32 if inputs <= 24 and outputs <= 16 else 64 if max(inputs, outputs) <= 256 else 128)
 
 
+Path = tuple[str | int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stateless:
+    """An NNX module without its arrays. Like a linen module, it can be hashed and has `apply`."""
+
+    graph: nnx.GraphDef = dataclasses.field(hash=False)  # It may hold lists.
+    kept: tuple[tuple[Path, tuple[int, ...]], ...]  # The path and shape of each array that `apply` is given.
+    random: tuple[tuple[Path, jax.ShapeDtypeStruct], ...]  # Random streams, which start from 0 in every call.
+
+    @staticmethod
+    def split(module: nnx.Module) -> tuple["Stateless", Tree]:
+        """Take apart a copy in evaluation mode, where a row's output depends on no other row and on no chance."""
+        module = nnx.clone(module)
+        module.eval()
+        graph, *groups = nnx.split(module, nnx.Param, nnx.Not(nnx.RngState), ...)
+        trained, fixed, random = (nnx.traversals.flatten_mapping(nnx.to_pure_dict(group)) for group in groups)
+        kept = tuple((path, np.shape(array)) for path, array in (trained | fixed).items())
+        streams = tuple((path, jax.ShapeDtypeStruct(array.shape, array.dtype)) for path, array in random.items())
+        params = {
+            name: {_name(path): jnp.array(array) for path, array in group.items()}
+            for name, group in {"params": trained, "fixed": fixed}.items()
+        }
+        return Stateless(graph, kept, streams), params
+
+    def apply(self, params: Tree, inputs: Array) -> Array:
+        given = params.get("params", {}) | jax.lax.stop_gradient(params.get("fixed", {}))
+        saved, wanted = jax.tree.map(np.shape, given), {_name(path): shape for path, shape in self.kept}
+        if saved != wanted:
+            raise ValueError(
+                f"this is not the module that was saved: its arrays are {wanted}, and the file has {saved}"
+            )
+        state = {path: given[_name(path)] for path, _ in self.kept}
+        state |= {path: jnp.zeros(like.shape, like.dtype) for path, like in self.random}
+        return nnx.merge(self.graph, nnx.traversals.unflatten_mapping(state))(inputs)
+
+
+def _name(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+Network = nn.Module | Stateless
+
+
+def as_network(module: Any, inputs: int) -> tuple[Network, Tree | None]:
+    """A user's module as the rest of doqjax takes it, and the parameters that it brought, if any."""
+    if callable(module) and not isinstance(module, Network | nnx.Module | type):
+        module = module(inputs)
+    if isinstance(module, nnx.Module):
+        return Stateless.split(module)
+    if not isinstance(module, Network):
+        raise ValueError(f"module must be a flax module, or a function from the input size to one; got {module!r}")
+    return module, None
+
+
 def flatten(states: Tree) -> Any:
     """One real row for each state on axis 0. A small complex array H adds HᴴH, which ignores its phase."""
     xp = array_library(states)
@@ -101,20 +159,29 @@ class Learned:
 
     params: Tree
     scaling: Scaling
-    module: nn.Module | None = static()  # None after loading without the user's own module.
+    network: Network | None = static()  # None after loading without the user's own module.
     needs_model: bool = static()  # Whether the network reads the problem's features in place of the state.
+
+    def __init__(self, params: Tree, scaling: Scaling, module: Any, needs_model: bool) -> None:
+        network = None if module is None else as_network(module, len(scaling.centre))[0]
+        vars(self).update(params=params, scaling=scaling, network=network, needs_model=needs_model)
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The linen module, if there is one. A file names it where it is built in."""
+        return self.network if isinstance(self.network, nn.Module) else None
 
     @property
     def block(self) -> int:
         return tiling().values // 512
 
     def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
-        if self.module is None:
+        if self.network is None:
             raise ValueError("this quantizer was loaded without its network: use load(path, module=...)")
         rows = flatten(states_first(per_state(model.features, block) if self.needs_model else block))
-        return apply(self.module, self.params, self.scaling(rows)).argmax(-1)
+        return apply(self.network, self.params, self.scaling(rows)).argmax(-1)
 
 
-def apply(module: nn.Module, params: Tree, inputs: Array) -> Array:
+def apply(module: Network, params: Tree, inputs: Array) -> Array:
     with jax.default_matmul_precision("highest"):
         return jnp.asarray(module.apply(params, inputs))

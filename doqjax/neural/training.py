@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from doqjax.checks import check_count, check_positive
-from doqjax.neural.modules import apply
+from doqjax.neural.modules import Network, apply
 from doqjax.progress import progress_bar
 from doqjax.solvers import noise
 from doqjax.trees import Tree, take, where
@@ -72,7 +72,7 @@ class Adam:
     def init(self, params: Tree) -> Tree:
         return _ADAM.init(ravel_pytree(params)[0])
 
-    def stage(self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
+    def stage(self, module: Network, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
         first, stop = (self.max_steps * i // self.stages for i in (index, index + 1))
         return _descend(
             module, task, self.batch, params, state, data, first, stop, self.max_steps, self.learning_rate, seed
@@ -84,7 +84,7 @@ _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.99)
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _descend(
-    module: nn.Module, task: Task, batch: int, params: Tree, state: Tree, data: Data,
+    module: Network, task: Task, batch: int, params: Tree, state: Tree, data: Data,
     first: Any, stop: Any, steps: Any, rate: Any, seed: Any,
 ) -> Any:  # fmt: skip
     flat, unravel = ravel_pytree(params)
@@ -122,12 +122,12 @@ class LevenbergMarquardt:
     def init(self, params: Tree) -> Tree:
         return np.asarray(1e-2, ravel_pytree(params)[0].dtype)
 
-    def stage(self, module: nn.Module, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
+    def stage(self, module: Network, task: Task, params: Tree, state: Tree, data: Data, index: int, seed: Any) -> Any:
         return _damped_step(module, task, self.inner_steps, params, state, data)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _damped_step(module: nn.Module, task: Task, inner_steps: int, params: Tree, damping: Array, data: Data) -> Any:
+def _damped_step(module: Network, task: Task, inner_steps: int, params: Tree, damping: Array, data: Data) -> Any:
     flat, unravel = ravel_pytree(params)
 
     def residuals(flat: Array) -> Array:
@@ -145,20 +145,25 @@ def _damped_step(module: nn.Module, task: Task, inner_steps: int, params: Tree, 
 Trainer = Adam | LevenbergMarquardt
 
 
-def initialize(module: nn.Module, inputs: int, outputs: int, seed: Any) -> Tree:
-    params, shape = _initialize(module, inputs, seed)
-    if shape.shape != (2, outputs):
-        raise ValueError(f"the module must map shape (n, {inputs}) to (n, {outputs}); for n = 2 it gave {shape.shape}")
+def initialize(module: Network, inputs: int, outputs: int, seed: Any, params: Tree | None = None) -> Tree:
+    """The first parameters, checked: those that the module brought, or else new ones."""
+    demand = f"the module must map shape (n, {inputs}) to (n, {outputs})"
+    try:
+        params = _initialize(module, inputs, seed) if params is None else params
+        shape = jax.eval_shape(lambda: apply(module, params, jnp.zeros((2, inputs)))).shape
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{demand}; for n = 2 it failed: {error}") from error
+    if shape != (2, outputs):
+        raise ValueError(f"{demand}; for n = 2 it gave {shape}")
     return params
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _initialize(module: nn.Module, inputs: int, seed: Any) -> Any:
-    outputs, params = module.init_with_output(jax.random.key(seed, impl="rbg"), jnp.zeros((2, inputs)))
-    return params, outputs
+    return module.init(jax.random.key(seed, impl="rbg"), jnp.zeros((2, inputs)))
 
 
-def train(trainer: Trainer, module: nn.Module, task: Task, params: Tree, data: Data, seed: Any) -> Tree:
+def train(trainer: Trainer, module: Network, task: Task, params: Tree, data: Data, seed: Any) -> Tree:
     """Train on all but 15% of the rows, the paper's share, and stop early if those stop gaining."""
     order = np.random.default_rng(int(seed)).permutation(len(data[0]))
     held = min(int(0.15 * len(order)), 2**15)
@@ -180,6 +185,6 @@ def train(trainer: Trainer, module: nn.Module, task: Task, params: Tree, data: D
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _error(module: nn.Module, task: Task, params: Tree, data: Data) -> Array:
+def _error(module: Network, task: Task, params: Tree, data: Data) -> Array:
     outputs = apply(module, params, data[0])
     return jnp.where(jnp.isfinite(outputs).all(), task.error(outputs, data[1]), jnp.nan)
