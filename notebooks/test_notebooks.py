@@ -30,7 +30,7 @@ def install(monkeypatch, tmp_path):
         asked, installed = [], metadata.distribution("pytest")
 
         def pip(command, **options):
-            assert command[:5] == [sys.executable, "-m", "pip", "install", "--quiet"]
+            assert command[:5] == [sys.executable, "-m", "pip", "install", "--upgrade"]
             asked.extend(command[5:])
             return subprocess.CompletedProcess(command, 0)
 
@@ -61,7 +61,7 @@ def test_the_first_cell_leaves_an_installed_doqjax_alone(install):
     ],
 )
 def test_the_first_cell_installs_a_path_and_keeps_the_plugin(install, tmp_path, file, source, plugin, extras):
-    assert install([file], ["jax", plugin]) == [(tmp_path / source).resolve(), *extras]
+    assert install([file], ["jax", plugin]) == [(tmp_path / source).resolve(), "chex", "flax", "optax", *extras]
 
 
 @pytest.mark.parametrize("files", [[], [WHEEL, "doqjax-1.1-py3-none-any.whl"]])

@@ -1,12 +1,9 @@
 """`learn`: a network in place of the search for the best decision (section III-B)."""
 
-from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from doqjax.encoders import BestUtility
@@ -33,7 +30,7 @@ def learn(
     *,
     labels: Any = None,
     utilities: Any = None,
-    module: nn.Module | nnx.Module | Callable[[int], nn.Module | nnx.Module] | None = None,
+    module: Any = None,
     key: Array | None = None,
     trainer: Trainer | None = None,
 ) -> Quantizer:

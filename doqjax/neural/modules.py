@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from doqjax.encoders import Codebook
@@ -64,13 +63,15 @@ Path = tuple[str | int, ...]
 class Stateless:
     """An NNX module without its arrays. Like a linen module, it can be hashed and has `apply`."""
 
-    graph: nnx.GraphDef = dataclasses.field(hash=False)  # It may hold lists.
+    graph: Any = dataclasses.field(hash=False)  # An nnx.GraphDef, which may hold lists.
     kept: tuple[tuple[Path, tuple[int, ...]], ...]  # The path and shape of each array that `apply` is given.
     random: tuple[tuple[Path, jax.ShapeDtypeStruct], ...]  # Random streams, which start from 0 in every call.
 
     @staticmethod
-    def split(module: nnx.Module) -> tuple["Stateless", Tree]:
+    def split(module: Any) -> tuple["Stateless", Tree]:
         """Take apart a copy in evaluation mode, where a row's output depends on no other row and on no chance."""
+        from flax import nnx
+
         module = nnx.clone(module)
         module.eval()
         graph, *groups = nnx.split(module, nnx.Param, nnx.Not(nnx.RngState), ...)
@@ -84,6 +85,8 @@ class Stateless:
         return Stateless(graph, kept, streams), params
 
     def apply(self, params: Tree, inputs: Array) -> Array:
+        from flax import nnx
+
         given = params.get("params", {}) | jax.lax.stop_gradient(params.get("fixed", {}))
         saved, wanted = jax.tree.map(np.shape, given), {_name(path): shape for path, shape in self.kept}
         if saved != wanted:
@@ -104,13 +107,15 @@ Network = nn.Module | Stateless
 
 def as_network(module: Any, inputs: int) -> tuple[Network, Tree | None]:
     """A user's module as the rest of doqjax takes it, and the parameters that it brought, if any."""
-    if callable(module) and not isinstance(module, Network | nnx.Module | type):
-        module = module(inputs)
+    if isinstance(module, Network):
+        return module, None
+    from flax import nnx  # Only its users import it, since an old one fails to import beside a new JAX.
+
     if isinstance(module, nnx.Module):
         return Stateless.split(module)
-    if not isinstance(module, Network):
+    if not callable(module) or isinstance(module, type):
         raise ValueError(f"module must be a flax module, or a function from the input size to one; got {module!r}")
-    return module, None
+    return as_network(module(inputs), inputs)
 
 
 def flatten(states: Tree) -> Any:
