@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that the command line answers --help without importing JAX.
 _MODULES = ("baselines", "channels", "methods", "networks", "paper", "plot", "problems", "spaces")
@@ -24,6 +24,7 @@ _HOMES = {
     "load": "files.archive",
     "read_states": "files.reading",
     "export": "files.exporting",
+    "use_cache": "cache",
 }
 __all__ = [*_HOMES, *_MODULES]
 

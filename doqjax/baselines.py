@@ -6,17 +6,21 @@ import jax
 import numpy as np
 from jax import Array
 
+from doqjax.codes import Table
 from doqjax.designer import design
 from doqjax.encoders import Nearest
 from doqjax.engine.black_box import reporting
-from doqjax.engine.model import Layout, model_of
+from doqjax.engine.model import model_of
 from doqjax.engine.states import States
 from doqjax.methods import Alternating
+from doqjax.optimum import searched, with_reading
 from doqjax.problem import Problem
 from doqjax.problems import squared_error
 from doqjax.quantizer import Quantizer
-from doqjax.solvers.cells import best_for_cells
-from doqjax.solvers.optima import plan_search, search_hard, solve_blocks
+from doqjax.solvers.alternating import best_for_cells
+from doqjax.solvers.drawing import some
+from doqjax.solvers.optima import exact_search, first_blocks, solve_blocks
+from doqjax.solvers.working_set import in_blocks
 from doqjax.task import Task
 from doqjax.trees import Tree, length, replace
 
@@ -26,24 +30,25 @@ __all__ = ["best_decisions", "kmeans", "random"]
 def best_decisions(problem: Problem, states: Tree) -> Tree:
     """x*(g) of eq. 2 for each state on axis 0: what unlimited feedback would decide."""
     source = States(problem, states)
-    model, found = model_of(problem, source.layout), []
+    model, found = model_of(problem, source.given), []
+    source.layout = model.state
     with reporting(problem):
-        for first in range(0, source.count, model.block):
-            part = source.part(slice(first, min(first + model.block, source.count)))
-            blocks = jax.tree.map(lambda leaf: leaf[None], part)
-            search = plan_search(model, problem.members, blocks, np.int32(0))
-            if search.anchors is None:
-                found.append(solve_blocks(model, search, blocks, 1, 1).decisions[0])
+        model = with_reading(model, source)
+        search = exact_search(model, problem.members, given=False)
+        for _, part in source.chunks(model.block() * max(2, sum(model.state.sizes))):
+            if search is None:
+                found.append(searched(model, part).decisions)
             else:
-                found.append(search_hard(model, search, blocks, search.anchors[::-1])[0])
-    return model.trace.decision.unravel(np.hstack(found).T)
+                optima = solve_blocks(model, search, in_blocks(part, (1, length(part))), None, first_blocks(1, 1))
+                found.append(np.asarray(optima.decisions)[0].T)
+    return model.decision.unravel(np.concatenate(found))
 
 
 def random(problem: Problem, states: Tree, size: int, *, key: Array | None = None) -> Quantizer:
     """The best decisions of `size` random states."""
     with reporting(problem):
         task = Task(problem, states, size, key=key, method=Alternating(working_set=max(4096, size)))
-        return Quantizer(problem, task.decisions(task.method.init(task.job, None)))
+        return Quantizer(problem, task.decisions(task.method.init(task.work, None)))
 
 
 def kmeans(
@@ -64,21 +69,20 @@ def kmeans(
     if decision not in ("centroid", "cell"):
         raise ValueError(f'decision must be "centroid" or "cell", got {decision!r}')
     source = States(problem, states, weights, key=key)
-    source.check()
     layout = source.layout
-    sample, shares = jax.device_get(source.draw(min(source.count, 2**20))[:2])
-    flat = layout.ravel(sample, np)
-    centroids = design(squared_error(flat.shape[1]), flat, size, weights=shares, key=key).decisions
+    flat = layout.ravel(jax.device_get(some(source, 2**20)[0]), np)
+    centroids = design(squared_error(flat.shape[1]), flat, size, key=key).decisions
     decisions = best_decisions(problem, layout.unravel(np.asarray(centroids)))
     quantizer = replace(Quantizer(problem, decisions, encoder=Nearest(centroids)), inputs=layout)
     if decision == "centroid":
         return quantizer
 
     with reporting(problem):
-        # The job's size is only its capacity here, so it may exceed a finite set's.
+        # The size only sets the slots here, so it may exceed a finite set's.
         fitted = size if problem.members is None else min(size, length(problem.members))
-        job = Task(problem, states, fitted, objective=objective, weights=weights, key=key).job
-        job = replace(job, size=size, capacity=size)
-        chosen = Layout.of(decisions, 1).ravel(decisions, np).T
-        chosen = best_for_cells(job, chosen, quantizer.encode(job.states), job.seed)
-        return replace(quantizer, decisions=job.model.trace.decision.unravel(chosen.T))
+        task = Task(problem, states, fitted, objective=objective, weights=weights, key=key)
+        work, flat = replace(task.work, size=size, slots=size), task.model.decision
+        chosen = best_for_cells(
+            work, flat.ravel(decisions, np) / work.unit, quantizer.encode(task.sample(task.source)), work.seed
+        )
+        return replace(quantizer, code=Table(flat.unravel(chosen * work.unit)))

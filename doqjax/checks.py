@@ -6,6 +6,8 @@ import numpy as np
 
 from doqjax.trees import is_concrete
 
+USE_FLOAT64 = 'change the units or the origin, or turn on jax.config.update("jax_enable_x64", True)'
+
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
     """Return `value` if it is a whole number of at least `least`."""

@@ -118,8 +118,9 @@ def _one_line(message: object) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        from doqjax import commands
+        from doqjax import cache, commands
 
+        cache.use_cache()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(_one_line(message), file=sys.stderr)
             getattr(commands, options.command)(options)

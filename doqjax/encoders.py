@@ -1,31 +1,35 @@
-"""Maps from a state to an index. Each has `cells(model, codebook, block)`; see `engine.blocks`."""
+"""Maps from a state to an index."""
 
-import functools
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from doqjax.engine.blocks import choose, per_state, width
-from doqjax.engine.goal import Goal
-from doqjax.engine.model import Layout, Model
-from doqjax.spaces import power
-from doqjax.trees import Tree, pytree, replace, static, take
-
-
-class Codebook(NamedTuple):
-    """Decisions, padded with copies of the last so that many sizes share compiled code."""
-
-    decisions: Tree
-    size: Any
+from doqjax.codes import Code, Table, slots_for
+from doqjax.engine.hardware import hardware
+from doqjax.engine.layout import Layout
+from doqjax.engine.model import Model
+from doqjax.engine.scoring import Cells, Pairs, PerSlot, choose, per_state, width
+from doqjax.limits import MeanCost
+from doqjax.links import Perfect
+from doqjax.objective import Objective
+from doqjax.trees import Scalar, Tree, length, pytree, readable, replace, static
 
 
 class Encoder(Protocol):
     @property
-    def needs_model(self) -> bool: ...
+    def needs_model(self) -> bool:
+        """Whether it calls the problem's functions."""
 
-    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array: ...
+    def shape(self, model: Model, size: int) -> tuple[int, int]:
+        """The slots of a table of `size` decisions, and the states in a block, that suit it."""
+
+    def cells(self, model: Model, code: Code, block: Tree) -> Cells:
+        """The index of each state in a block."""
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
+        """Its description and its arrays, for a file."""
 
 
 @pytree
@@ -34,48 +38,78 @@ class BestUtility:
 
     needs_model = True
 
-    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
-        features = per_state(model.features, block)
-        return choose(model.score, codebook.decisions, features, tile=model.tile, used=codebook.size).cells
+    def shape(self, model: Model, size: int) -> tuple[int, int]:
+        slots = size if size <= 2 or model.factors else slots_for(model, size)
+        return slots, model.block(slots)
+
+    def cells(self, model: Model, code: Code, block: Tree) -> Cells:
+        return code.search(model, model.pairs, per_state(model.prepare, block), Perfect())
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
+        return {"kind": "best"}, {}
 
 
 @pytree
 class Priced:
-    """The index with the highest worth after a noisy link, or after the price of a limit."""
+    """The index with the highest worth under an objective, with its link and the prices of its limits."""
 
-    goal: Goal
-    prices: Array  # One for each index; NaN for one that is never sent.
+    objective: Objective
+    tolls: PerSlot  # NaN for an index that is never sent.
     anchors: Tree | None  # Decisions whose best utility stands in for a U(g) that has no closed form.
-    costs: Array | None = None  # Each decision's cost, where that does not depend on the state.
-    limit: Any = None  # The limit on the mean cost.
-    lacks_cost: bool = static(default=False)  # It was loaded without the cost function that it needs.
+    optimum_is: str | None = static(default=None)  # What the design found the problem's `optimum` to return.
     needs_model = True
 
-    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
-        if self.lacks_cost:
-            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
-        features = per_state(model.features, block)
-        if self.anchors is not None:
-            best = choose(model.score, self.anchors, features, tile=model.tile).best
-        elif self.goal.objective == "mean":
-            best = jnp.full(width(block), -jnp.inf if model.trace.log else 0.0)  # It would cancel.
-        else:
-            best = per_state(lambda g, f: model.score(model.closed_form(g), f), block, features)
-        worth = functools.partial(self.goal.worth, model)
-        rows = self.goal.row(model, block, features, best)
-        decisions = take(codebook.decisions, slice(len(self.prices)))
-        return choose(worth, decisions, rows, self.prices, link=self.goal.link, tile=model.tile).cells
+    @property
+    def lacks_costs(self) -> list[int]:
+        """The limits whose cost functions were not given back on loading."""
+        limits = enumerate(self.objective.limits)
+        return [at for at, limit in limits if isinstance(limit, MeanCost) and limit.cost is limit.table is None]
 
-    def with_limit(self, model: Model, decisions: Tree, limit: Any) -> "Priced":
-        """Note the cost's limit. A cost that ignores the state becomes a table, which a file can hold."""
-        cost, g = self.goal.cost, jax.tree.map(jnp.zeros_like, model.trace.state.tree)
-        assert cost
-        if cost.reach(model.trace.decision.tree, g, source=1).depends:
-            return replace(self, limit=limit)
-        costs = jax.vmap(cost, (0, None))(decisions, g)
-        expected = costs if self.goal.link is None else jnp.matmul(self.goal.link, costs, precision="highest")
-        prices = self.prices + self.goal.price * expected
-        return Priced(replace(self.goal, cost=None), prices, self.anchors, costs, limit)
+    def price(self, model: Model, limit: int) -> Scalar:
+        """What one more unit of a limit would be worth, in the objective's own units."""
+        return self.objective.in_own_units(model, readable(self.objective.limits[limit].price))
+
+    def shape(self, model: Model, size: int) -> tuple[int, int]:
+        return size, model.block(max(size, 0 if self.anchors is None else length(self.anchors)), dense=True)
+
+    def cells(self, model: Model, code: Code, block: Tree) -> Cells:
+        if self.lacks_costs:
+            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
+        prepared = per_state(model.prepare, block)
+        rows = self.objective.row(model, block, prepared, self._best(model, block, prepared))
+        return code.search(model, self.objective.pairs(model), rows, self.objective.link, self.tolls)
+
+    def _best(self, model: Model, block: Tree, prepared: Tree) -> Array:
+        if self.anchors is not None:
+            return choose(model.pairs, model.decision.ravel(self.anchors), prepared).best
+        if self.objective.kind == "mean":
+            return jnp.full(width(block), -jnp.inf if model.traits.log else 0.0)  # It would cancel.
+        model = replace(model, optimum_is=self.optimum_is or "decision")
+        found = per_state(model.closed_form, block)
+        return found if model.optimum_is == "value" else per_state(model.score, found, prepared)
+
+    def with_tables(self, model: Model, code: Table) -> "Priced":
+        """Turn each cost that ignores the state into a table and into tolls, which a file can hold."""
+        g, limits, tolls = jax.tree.map(jnp.zeros_like, model.state.tree), [], self.tolls
+        for limit in self.objective.limits:
+            if limit.cost and not limit.cost.reach(code.decisions, g, source=1).depends:
+                table = jax.vmap(limit.cost, (0, None))(code.decisions, g)
+                tolls = tolls + limit.price * self.objective.link.expected(table)
+                limit = replace(limit, cost=None, table=table)
+            limits.append(limit)
+        return replace(self, objective=replace(self.objective, limits=tuple(limits)), tolls=tolls)
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
+        objective = self.objective
+        limits = [
+            {"limit": limit.limit, "price": limit.price}
+            | ({"table": limit.table} if isinstance(limit, MeanCost) else {})
+            for limit in objective.limits
+        ]
+        arrays = {"tolls": self.tolls, "anchors": self.anchors, "unit": objective.unit, "link": objective.link.matrix}
+        return {"kind": "priced", "objective": objective.kind, "optimum_is": self.optimum_is}, arrays | {
+            "limits": limits
+        }
 
 
 @pytree
@@ -85,11 +119,17 @@ class Nearest:
     centroids: Array  # Flattened states, with complex numbers as two real ones.
     needs_model = False
 
-    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
+    def shape(self, model: Model, size: int) -> tuple[int, int]:
+        return size, max(64, hardware().values // (hardware().tile * max(32, self.centroids.shape[1])))
+
+    def cells(self, model: Model, code: Code, block: Tree) -> Cells:
         flat = per_state(lambda g: Layout.of(g).ravel(g), block)
-        return choose(lambda centre, g: -power(centre - g).sum(), self.centroids, flat).cells
+        return choose(Pairs(lambda centre, _, g: -((centre - g) ** 2).sum()), self.centroids, flat).cells
+
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
+        return {"kind": "nearest"}, {"centroids": self.centroids}
 
 
-def encode_block(shared: tuple[Encoder, Any, Codebook], block: Tree) -> Array:
-    encoder, model, codebook = jax.lax.stop_gradient(shared)
-    return encoder.cells(model, codebook, jax.lax.stop_gradient(block))
+def encode_block(shared: tuple[Encoder, Any, Code], block: Tree) -> Cells:
+    encoder, model, code = jax.lax.stop_gradient(shared)
+    return encoder.cells(model, code, jax.lax.stop_gradient(block))

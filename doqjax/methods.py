@@ -2,7 +2,7 @@
 
 from doqjax.solvers.alternating import Alternating
 from doqjax.solvers.annealing import Annealing
-from doqjax.solvers.improving import decision_adam
 from doqjax.solvers.selection import Selection
+from doqjax.solvers.soft import decision_adam
 
 __all__ = ["Alternating", "Annealing", "Selection", "decision_adam"]

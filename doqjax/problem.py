@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from doqjax.checks import USE_FLOAT64
 from doqjax.spaces import Finite, Space, as_space, fit_decisions, stacked
-from doqjax.trees import Tree, as_arrays, as_numbers, pytree, replace, static
+from doqjax.trees import Tree, as_arrays, as_numbers, is_concrete, pytree, replace, static, working_dtype
 
 Function = Callable[..., Any]
 
@@ -29,6 +31,8 @@ class Definition:
     log: bool
     black_box: bool
     state_shape: tuple[int, ...] | None
+    optimum_is: str | None
+    labels: tuple[tuple[str, Any], ...]
     settings: tuple[tuple[str, Any], ...]
     # A built-in problem's name and dimensions. They identify it, in a saved file and in JAX's caches.
     recipe: tuple[str, tuple[tuple[str, Any], ...]] | None = None
@@ -57,6 +61,7 @@ class Problem:
         params: Numbers and arrays that may change without compiling again, and can be differentiated.
         optimum: `optimum(g, **params)`, a closed form of the best decision or of its utility U(g).
             Without it both are found numerically.
+        optimum_is: "decision" or "value", for an `optimum` whose one number could be either.
         features: `features(g, **params)`, computed once per state. `utility` receives it in place of g.
         check: `check(states)`, of many states on axis 0, returns a dict from a complaint to a mask of the
             states or entries that deserve it.
@@ -64,6 +69,7 @@ class Problem:
         log: Whether `utility` returns ln u, which keeps utilities apart that would underflow.
         black_box: Whether `utility` is plain NumPy or Python code, which JAX cannot trace.
         state_shape: The shape of one state, where there is only one that fits.
+        labels: Names for the plots' axes, under "state" and "decision": one name, or a tuple with one for each entry.
     """
 
     definition: Definition = static()
@@ -77,19 +83,37 @@ class Problem:
         *,
         params: dict[str, Any] | None = None,
         optimum: Function | None = None,
+        optimum_is: str | None = None,
         features: Function | None = None,
         check: Function | None = None,
         check_params: Function | None = None,
         log: bool = False,
         black_box: bool = False,
         state_shape: tuple[int, ...] | None = None,
+        labels: dict[str, str | tuple[str, ...]] | None = None,
     ) -> None:
         if not callable(utility):
             raise ValueError(f"utility must be a function of a decision and a state, got {utility!r}")
+        if optimum_is not in (None, "decision", "value"):
+            raise ValueError(f'optimum_is must be "decision" or "value", got {optimum_is!r}')
+        if (labels or {}).keys() - {"state", "decision"}:
+            raise ValueError(f'labels name the "state" and the "decision", got {labels!r}')
+        named = tuple((key, name if isinstance(name, str) else tuple(name)) for key, name in (labels or {}).items())
         builder = space if callable(space) and not hasattr(space, "project") else None
         shape = None if state_shape is None else tuple(state_shape)
         definition = Definition(
-            utility, builder, optimum, features, check, check_params, log, black_box, shape, settings=()
+            utility,
+            builder,
+            optimum,
+            features,
+            check,
+            check_params,
+            log,
+            black_box,
+            shape,
+            optimum_is,
+            named,
+            settings=(),
         )
         vars(self).update(definition=definition, fixed_space=None if builder else as_space(space))
         functions = [f for f in (utility, builder, optimum, features, check, check_params) if f]
@@ -125,6 +149,11 @@ class Problem:
     def space(self) -> Space:
         """The feasible decisions."""
         return self.space_for(None)
+
+    @property
+    def labels(self) -> dict[str, str | tuple[str, ...]]:
+        """Names for the plots' axes."""
+        return dict(self.definition.labels)
 
     @property
     def members(self) -> Tree | None:
@@ -175,4 +204,11 @@ def _is_setting(value: Any) -> bool:
 
 def _as_parameter(value: Any) -> Any:
     # Integer arrays may be indices. A bare 2 stands for 2.0, so that it compiles and differentiates alike.
-    return value if getattr(value, "ndim", 0) and value.dtype.kind in "iub" else as_numbers(value)
+    whole = getattr(value, "ndim", 0) and value.dtype.kind in "iub"
+    with np.errstate(over="ignore"):
+        converted = value.astype(working_dtype(value.dtype)) if whole else as_numbers(value)
+    if is_concrete(value, converted) and np.size(value):
+        largest, kept = (abs(np.asarray(each).astype(complex)).max() for each in (value, converted))
+        if 0 < largest < np.inf and not abs(kept / largest - 1) < 1e-3:
+            raise ValueError(f"{converted.dtype} cannot hold a parameter of size {largest:g}: {USE_FLOAT64}")
+    return converted

@@ -1,7 +1,5 @@
-"""Between the user and the solvers: arguments become a job, and a solver's state becomes a quantizer."""
+"""Between the user and the solvers: arguments become a working set, and a solver's state becomes a quantizer."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,29 +8,33 @@ import numpy as np
 from jax import Array
 
 from doqjax.checks import check_count
-from doqjax.encoders import BestUtility, Encoder, Priced, encode_block
-from doqjax.engine.devices import map_states
-from doqjax.engine.goal import OBJECTIVES, check_link
+from doqjax.codes import Table
+from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.model import feasible, model_of
 from doqjax.engine.refusal import refuse
-from doqjax.engine.sampling import FEW_STATES
+from doqjax.engine.scoring import Rows
 from doqjax.engine.states import States
+from doqjax.limits import as_limits
+from doqjax.links import as_link
 from doqjax.methods import Annealing, Selection
+from doqjax.objective import OBJECTIVES, Objective
+from doqjax.optimum import given_optima, with_reading
 from doqjax.problem import Problem
 from doqjax.quantizer import Info, Quantizer
-from doqjax.solvers import driver, sensitivity
-from doqjax.solvers.annealing import has_tiny_cells
+from doqjax.solvers import derivatives
+from doqjax.solvers.cells import tolls_of
 from doqjax.solvers.driver import Method, State
-from doqjax.solvers.job import Job, in_blocks, prepare
 from doqjax.solvers.noise import seed_of
-from doqjax.solvers.selection import choose_among_optima
-from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, replace
+from doqjax.solvers.preparing import prepare
+from doqjax.solvers.tuning import enough_states
+from doqjax.solvers.working_set import in_blocks
+from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
 
 MAX_SIZE = 2**14
 
 
 class Task:
-    """The arguments of `design`, checked. `limited` says that a limit on `cost` or on the entropy will follow."""
+    """The arguments of `design`, checked, and the working set that they lead to."""
 
     def __init__(
         self,
@@ -46,104 +48,113 @@ class Task:
         init: Any = None,
         method: Method | None = None,
         link: Any = None,
-        cost: Callable[[Tree, Tree], Array] | None = None,
-        limited: bool = False,
+        max_entropy: Any = None,
+        constraint: Any = None,
+        optima: Tree | None = None,
     ) -> None:
         if not isinstance(problem, Problem):
             raise ValueError(f"problem must be a doqjax Problem, got {problem!r}")
         if objective not in OBJECTIVES:
             raise ValueError(f"objective must be one of {OBJECTIVES}, got {objective!r}")
-        self.problem, self.size, seed = problem, check_count("size", size), seed_of(key)
-        self.source = source = States(problem, states, weights, key=key)
-        members = problem.members
+        if method is not None and not hasattr(method, "working_set"):
+            raise ValueError(
+                "method must be doq.methods.Annealing(), Alternating() or Selection(); an optimiser goes in "
+                f"Annealing(optimizer=...). Got {method!r}"
+            )
+        self.problem, self.size, seed, members = problem, check_count("size", size), seed_of(key), problem.members
+        source = States(problem, states, weights, key=key)
         for limit, what in [
             (source.count, "states"),
-            (length(members) if members is not None else size, "members of the finite set"),
+            (size if members is None else length(members), "members of the finite set"),
         ]:
             if size > limit:
                 raise ValueError(f"cannot design {size} decisions from {limit} {what}")
         if size > MAX_SIZE:
             raise ValueError(f"size is at most {MAX_SIZE}, got {size}")
-        source.check()
-        self._model = model = model_of(problem, source.layout)
-        self._link = link = None if link is None else check_link(link, size)
-        self._cost = None if cost is None else model.measure(cost, "cost")
-        plain = link is None and not limited
-        self.method = method or (Selection() if members is not None and plain else Annealing())
-        if isinstance(self.method, Selection) and members is None:
-            raise ValueError("Selection needs a finite set of decisions: use problem.restrict(decisions)")
+
+        model = model_of(problem, source.given)
+        given, wanted = given_optima(problem, model, source, optima), method.working_set if method else None
+        if source.sampler:
+            exact = model.optimum_is == "decision"
+            source = States(
+                problem, source.draw(1, max(size, wanted or enough_states(model, members, size, objective, exact)))
+            )
+        source.layout = model.state
+        self.source, self.model = source, with_reading(model, source)
+        limits = as_limits(model, constraint, max_entropy)
+        self.objective = Objective(objective, np.ones((), working_dtype()), as_link(link, size), limits)
+        self.is_plain = not limits and self.objective.link.matrix is None
+        self.method = _checked(method, members is not None, self.is_plain)
         self.start = None if init is None else self._flat(init)
-
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
-        fixed = held((model, members, link, self._cost))
-        self._prepare = functools.partial(
-            prepare, fixed[0], source, fixed[1], size, objective, seed,
-            states=self.method.working_set, link=fixed[2], cost=fixed[3],
-            priced=limited or (link is not None and objective == "squared"),
-        )  # fmt: skip
-        self.job, self.draw = self._prepare()
+        fixed = held((self.model, self.objective, members))
+        self.work, self.draw = prepare(*fixed[:2], source, given, fixed[2], size, seed, self.method.working_set)
 
-    def solve(self) -> State:
-        """Run the method. Where its result is known to be rough, run the default one again from a better start."""
-        state, method = driver.solve(self.method, self.job, self.start), self.method
-        if not (isinstance(method, Annealing) and method.max_steps is None and is_concrete(state, self.draw)):
-            return state
-        if self._link is not None or self._model.trace.black_box:
-            return state
-        start = state.decisions
-        if self.source.count <= FEW_STATES and self.job.jumps:
-            start = choose_among_optima(self.job, state)
-        elif self.source.count > FEW_STATES and self.start is None and has_tiny_cells(state):
-            model, codebook = self.job.model, Quantizer(None, self.decisions(state)).codebook
-            encode = functools.partial(map_states, encode_block, model.block, (BestUtility(), model, codebook))
-            self.job, self.draw = self._prepare(encode=encode)
-        else:
-            return state
-        again = driver.solve(method, self.job, readable(start)[:, : self.size])
-        return again._replace(steps=int(state.steps) + np.asarray(again.steps))
-
-    def _flat(self, init: Any) -> Array:
+    def _flat(self, init: Any) -> Rows:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions
         if length(decisions) > self.size:
             raise ValueError(f"init holds {length(decisions)} decisions, more than the size {self.size}")
         decisions = jax.tree.map(readable, held(decisions))
-        flat = self._model.trace.decision.ravel(decisions, array_library(decisions))
-        return readable(feasible(held(self._model), flat)).T
+        return readable(feasible(held(self.model), self.model.decision.ravel(decisions, array_library(decisions))))
 
-    def priced(self, job: Job, state: State) -> Priced:
-        anchors = None
-        if job.goal.objective != "mean" and job.search.anchors is not None:
-            anchors = job.model.trace.decision.unravel(job.search.anchors)
-        return Priced(job.goal, readable(state.prices)[: self.size], anchors)
+    def sample(self, source: States) -> Tree:
+        """The working set's rows of these states or observations, with shape (blocks, states, ...)."""
+        return in_blocks(source.rows(self.draw.rows), self.work.weights.shape)
 
     def decisions(self, state: State) -> Tree:
-        return self._model.trace.decision.unravel(readable(state.decisions)[:, : self.size].T)
+        return self.model.decision.unravel(state.decisions[: self.size])
+
+    def _encoder(self, state: State) -> Encoder:
+        if self.is_plain:
+            return BestUtility()
+        work, model = self.work.at(readable(state.prices)), self.work.model
+        stands_in = work.objective.kind != "mean" and work.search.anchors is not None and model.optimum_is != "value"
+        anchors = model.decision.unravel(work.search.anchors) if stands_in else None
+        encoder = Priced(work.objective, tolls_of(work, state.best.shares)[: self.size], anchors, model.optimum_is)
+        return encoder.with_tables(model, Table(self.decisions(state)))
 
     def quantizer(self, state: State, encoder: Encoder | None = None, further: Tree = ()) -> Quantizer:
         """`further` is whatever else the design has read, which a derivative could be taken by."""
-        job, model, source = self.job, self._model, self.source
-        encoder = encoder or (BestUtility() if self._link is None else self.priced(job, state))
-        decisions = self.decisions(state)
-        inputs = (model, source.data, source.weights, self._link, self._cost, further)
+        work, source = self.work, self.source
+        encoder, decisions = encoder or self._encoder(state), self.decisions(state)
+        inputs = (self.model, source.data, source.weights, self.objective, further)
         if not is_concrete(inputs):
             decisions = self._differentiable(state, encoder, inputs)
         history = readable(state.history)
         history = history[: int(state.round)] if is_concrete(history) else history
-        loss = job.goal.in_own_units(job.model, history)
-        info = Info(readable(state.converged), readable(state.steps), refuse(loss, inputs, "a design's history"))
-        quantizer = Quantizer(None, decisions, encoder=encoder)
-        return replace(quantizer, problem=self.problem, info=info, trace=model.trace, inputs=source.layout)
+        loss = refuse(work.objective.in_own_units(work.model, history), inputs, "a design's history")
+        return replace(
+            Quantizer(None, decisions, encoder=encoder),
+            problem=self.problem,
+            link=self.objective.link,
+            info=Info(readable(state.converged), readable(state.steps), loss),
+            traced=replace(self.model, numbers=[]),
+            inputs=self.model.state,
+        )
 
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
-        job, model, layout = self.job, self._model, self._model.trace.decision
+        work, model, flat = self.work, self.model, state.decisions[: self.size]
         if not isinstance(encoder, BestUtility):
             return refuse(self.decisions(state), inputs, "a design with a link, a limit or a learned encoder")
-        flat = state.decisions[:, : self.size]
         if self.problem.members is not None:
-            return layout.unravel(feasible(model, flat.T))
-        if not model.trace.differentiable or (is_concrete(job.jumps) and job.jumps):
-            return refuse(self.decisions(state), inputs, "a design whose utility jumps or has no gradient")
-        sample = in_blocks(self.source, self.draw[:2], job.weights.shape)
-        moving = sensitivity.Inputs(model, *sample)
-        loss = jnp.take(state.history, state.round - 1, mode="clip")
-        return layout.unravel(sensitivity.attach(job, flat, loss, moving).T)
+            return model.decision.unravel(feasible(model, flat))
+        reason = "a design whose utility jumps or has no gradient"
+        if not model.traits.differentiable:
+            return refuse(self.decisions(state), inputs, reason)
+        weights = self.draw.weights
+        if self.source.weights is not None:
+            own = jnp.asarray(self.source.weights)[self.draw.rows]
+            weights = weights * own / held(own)
+        moving = derivatives.Inputs(model, self.sample(self.source), weights.reshape(work.weights.shape))
+        decisions = model.decision.unravel(derivatives.attach(work, flat, -state.best.worth, moving))
+        return refuse(decisions, inputs, reason, work.jumps)
+
+
+def _checked(method: Any, is_finite: bool, is_plain: bool) -> Method:
+    if method is None:
+        return Selection() if is_finite and is_plain else Annealing()
+    if isinstance(method, Selection) and not is_finite:
+        raise ValueError("Selection needs a finite set of decisions: use problem.restrict(decisions)")
+    if not (is_plain or isinstance(method, Annealing)):
+        raise ValueError(f"{type(method).__name__} cannot be combined with a link, max_entropy or a constraint")
+    return method

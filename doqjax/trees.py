@@ -11,6 +11,9 @@ import numpy as np
 Tree = Any
 """An array, or a pytree of arrays."""
 
+Scalar = Any
+"""One number: a Python or NumPy number, or an array without axes."""
+
 T = TypeVar("T")
 
 
@@ -56,26 +59,20 @@ def held(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf if is_concrete(leaf) else jax.lax.stop_gradient(leaf), tree)
 
 
-def is_split(array: Any) -> bool:
-    """Whether a concrete array is spread over several devices."""
-    return isinstance(array, jax.Array) and is_concrete(array) and not array.is_fully_replicated
-
-
-def _is_near(array: Any) -> bool:
-    """Whether NumPy can read an array at little cost."""
+def _is_readable(array: Any) -> bool:
     if not isinstance(array, jax.Array | jax.core.Tracer):
         return True
-    return is_concrete(array) and not is_split(array) and (array.size < 2**16 or jax.default_backend() == "cpu")
+    return is_concrete(array) and (array.is_fully_addressable or array.is_fully_replicated)
 
 
 def array_library(*trees: Tree) -> Any:
-    """NumPy, which compiles nothing, where it can read all the leaves at little cost; otherwise `jax.numpy`."""
-    return np if all(map(_is_near, jax.tree.leaves(trees))) else jnp
+    """For bookkeeping between compiled programs: NumPy, which compiles nothing, or `jax.numpy` for tracers."""
+    return np if all(map(_is_readable, jax.tree.leaves(trees))) else jnp
 
 
 def readable(array: Any) -> Any:
-    """NumPy's view of an array where that costs little; otherwise the array."""
-    return np.asarray(array) if _is_near(array) else array
+    """An array on the host, unless it is traced or other processes hold part of it."""
+    return np.asarray(array) if _is_readable(array) else array
 
 
 def working_dtype(dtype: Any = float) -> np.dtype:

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from conftest import EE, LARGE, RATE, SMALL, SQUARED, channels, gains, normals
+from doqjax.engine.sampling import evened
 from flax import serialization
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,7 +18,6 @@ from scipy import optimize, stats
 import doqjax as doq
 from benchmarks.reference import algorithm, exact
 from benchmarks.reference import utilities as reference
-from doqjax.engine.sampling import evened
 from doqjax.methods import Alternating, Annealing
 from doqjax.trees import replace
 

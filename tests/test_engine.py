@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import doqjax as doq
-from doqjax.engine import blocks
+from doqjax.engine import scoring
+from doqjax.engine.layout import Layout
 from doqjax.engine.logarithms import sum_of_logs
-from doqjax.engine.model import Layout
 
 FUNCTIONS = {
     "rates": lambda x, h: jnp.log2(1 + abs(x)).sum() + (0.5 * jnp.log1p(abs(h[0]) ** 2)).sum(),
@@ -33,7 +33,7 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_scalar_code_matches_vmap(name):
     x, h = channels(3, 50).real, channels(2, 3, 50, seed=1)
-    ours = jax.jit(lambda *args: blocks.per_state(FUNCTIONS[name], *args))(x, h)
+    ours = jax.jit(lambda *args: scoring.per_state(FUNCTIONS[name], *args))(x, h)
     np.testing.assert_allclose(ours, jax.jit(jax.vmap(FUNCTIONS[name], -1, -1))(x, h), rtol=2e-5, atol=2e-6)
 
 
@@ -54,7 +54,7 @@ def test_merged_logarithms_keep_tiny_rates():
     assert merged(np.array([1e-9, 2e-9, 0, 0], np.float32), True) == pytest.approx(3e-9, rel=1e-6, abs=0)
 
 
-pick = jax.jit(lambda values, used: blocks.choose(lambda k, row: row[k], jnp.arange(19), values, used=used))
+pick = jax.jit(lambda values, used: scoring.choose_in(values, used=used))
 
 
 @given(seed=st.integers(0, 2**31), used=st.integers(8, 19))
@@ -91,10 +91,10 @@ def test_lowers_for_accelerators_with_their_blocks_and_full_precision(platform, 
 
 def test_accelerator_blocks_give_the_same_cells(monkeypatch):
     values, cells = gains(100, 3).T, np.arange(100) % 5
-    expected = blocks.cell_sums(values, cells, 5)
+    expected = scoring.cell_sums(values, cells, 5)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(blocks.cell_sums(values, cells, 5), expected, rtol=1e-5)
-    chosen = blocks.choose(lambda x, g: x @ g, gains(40, 3), values).cells
+    np.testing.assert_allclose(scoring.cell_sums(values, cells, 5), expected, rtol=1e-5)
+    chosen = scoring.choose(scoring.Pairs(lambda x, _, g: x @ g), gains(40, 3), values).cells
     np.testing.assert_array_equal(chosen, (gains(40, 3) @ values).argmax(0))
 
 

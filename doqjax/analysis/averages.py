@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from doqjax.engine.hardware import compiled
 from doqjax.trees import array_library, held, readable
 
 
@@ -48,3 +51,15 @@ def quantiles(values: Any, weights: Any, shares: np.ndarray) -> Any:
     order = xp.argsort(values)
     reached = xp.cumsum(weights[order])
     return values[order[xp.searchsorted(reached, shares * reached[-1])]]
+
+
+def weight_by_cell(cells: Any, weights: Any, size: int) -> Any:
+    if array_library(cells, weights) is np:
+        return np.bincount(cells, weights, size).astype(float)
+    return readable(_weight_by_cell(cells, weights, size=size))
+
+
+@compiled
+def _weight_by_cell(cells: Array, weights: Array | None, *, size: int) -> Array:
+    # One sum for each cell: adding states one by one would stall at 2**24 in float32.
+    return jax.lax.map(lambda k: ((cells == k) * (1.0 if weights is None else weights)).sum(), jnp.arange(size))

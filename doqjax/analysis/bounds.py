@@ -2,18 +2,18 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from doqjax.checks import check_count
 from doqjax.engine.black_box import reporting
+from doqjax.engine.hardware import compiled
 from doqjax.engine.states import States
 from doqjax.methods import Annealing
 from doqjax.problem import Problem
-from doqjax.solvers.job import Job
 from doqjax.solvers.selection import swap, worth_table
+from doqjax.solvers.working_set import WorkingSet
 from doqjax.task import Task
 from doqjax.trees import Tree, length
 
@@ -49,24 +49,24 @@ def lower_bound(
     if count * length(members) > LARGEST:
         raise ValueError(f"{length(members)} candidates times {count} states is more than the limit of {LARGEST:,}")
     with reporting(problem):
-        job = Task(problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)).job
-        if job.weights.size < count:
+        work = Task(problem, states, 1, objective=objective, weights=weights, method=Annealing(working_set=count)).work
+        if work.weights.size < count:
             raise ValueError(f"{count} states of this size do not fit in the working set; pass fewer")
-        regrets = _regrets(job, job.model.trace.decision.ravel(members))
+        regrets = _regrets(work, work.model.decision.ravel(members))
         prices = np.asarray(_ascend(regrets, jnp.full(size, -1, int), check_count("steps", steps)), float)
     savings = np.array([np.maximum(prices - row, 0).sum() for row in np.asarray(regrets)])
-    bound = (prices.sum() - np.sort(savings)[-size:].sum()) / np.asarray(job.weights).sum(dtype=float)
+    bound = (prices.sum() - np.sort(savings)[-size:].sum()) / np.asarray(work.weights).sum(dtype=float)
     # The margin covers the rounding of the regrets.
-    return float(job.goal.in_own_units(job.model, max(0.0, bound * (1 - 1e-5) - 1e-7)))
+    return float(work.objective.in_own_units(work.model, max(0.0, bound * (1 - 1e-5) - 1e-7)))
 
 
-@jax.jit
-def _regrets(job: Job, candidates: Array) -> Array:
-    regrets = -worth_table(job, candidates, job.blocks)
+@compiled
+def _regrets(work: WorkingSet, candidates: Array) -> Array:
+    regrets = -worth_table(work, candidates / work.unit, work.blocks)
     return regrets - jnp.minimum(regrets.min(0), 0)  # A candidate may beat a U(g) that was searched for.
 
 
-@jax.jit
+@compiled
 def _ascend(regrets: Array, vacant: Array, steps: Any) -> Array:
     """Prices for the states, by Polyak's subgradient steps with momentum."""
     size = len(vacant)

@@ -29,7 +29,10 @@ class Comparison(dict[str, Point]):
         for name, scale, sign in [("mean_utility", 1, ""), ("mean_regret", 1, ""), ("relative_loss", 100, "%")]:
             if name in numbers:
                 pairs = scale * numbers[[name, name + "_error"]].to_numpy()
-                table[name.replace("_", " ")] = [f"{mean:.5g}{sign} ± {error:.2g}{sign}" for mean, error in pairs]
+                table[name.replace("_", " ")] = [
+                    f"{'' if name == 'mean_utility' or report.settled else 'at least '}{mean:.5g}{sign} ± {error:.2g}{sign}"
+                    for (mean, error), (_, report) in zip(pairs, self.values(), strict=True)
+                ]
         return table
 
     def __repr__(self) -> str:

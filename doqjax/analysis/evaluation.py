@@ -8,19 +8,27 @@ import jax
 import numpy as np
 from jax import Array
 
-from doqjax.analysis.judge import CONSTRAINT, Judge
-from doqjax.analysis.report import Report
+from doqjax.analysis.audit import AUDITED, audit
+from doqjax.analysis.measuring import Measurement, Scoring
+from doqjax.analysis.report import Report, Spending
 from doqjax.checks import check_count
 from doqjax.encoders import BestUtility, Priced
 from doqjax.engine.black_box import reporting
-from doqjax.engine.devices import on_mesh_of
-from doqjax.engine.goal import check_link
+from doqjax.engine.devices import gather
+from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
+from doqjax.engine.scoring import states_first, states_last
 from doqjax.engine.states import States
+from doqjax.limits import Entropy
+from doqjax.links import as_link
+from doqjax.optimum import MATTERS, check_reachable, given_optima, with_reading
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
-from doqjax.trees import Tree, is_concrete
+from doqjax.solvers.drawing import by_weight
+from doqjax.solvers.jumps import has_jumps
+from doqjax.solvers.optima import Search, exact_search
+from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
 
 
 def evaluate(
@@ -34,6 +42,7 @@ def evaluate(
     samples: int | None = None,
     link: Any = None,
     observations: Tree | None = None,
+    optima: Tree | None = None,
 ) -> Report:
     """Score u(decode(encode(g)); g), best on states that the design never saw.
 
@@ -45,8 +54,9 @@ def evaluate(
         metrics: Further functions of (x, g) to average, by name.
         key: The sampler's key. None means a fixed one, whose draws differ from those of `design`.
         samples: How many states to draw from the sampler; a million by default.
-        link: Shape (M, M): the chance that index i arrives as j. None is a perfect link.
+        link: As in `design`. The default is the link that the quantizer was designed for, and 0 a perfect one.
         observations: What the encoder sees in place of the states, row by row.
+        optima: Each state's best decision, row by row, from any solver that you have.
     """
     scored = problem or quantizer.problem
     if callable(states):
@@ -57,40 +67,139 @@ def evaluate(
     if quantizer.observes and observations is None:
         raise ValueError("this quantizer encodes observations: pass observations=, row by row with the states")
 
-    source = States(scored, states, weights, key=key, samples=samples)
-    seen = quantizer.inputs_from(source.data if observations is None else observations)
-    observed = None if observations is None else source.matching(seen)
-    model = model_of(problem, source.layout) if problem else quantizer.model(source.layout)
-    assert scored
-    if problem or quantizer.info is None:
-        _check_feasible(model, quantizer)
-    programs = {name: model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}
-    priced = quantizer.encoder if isinstance(quantizer.encoder, Priced) else None
-    if priced and priced.goal.cost:
-        programs[CONSTRAINT] = priced.goal.cost
-    link = None if link is None else check_link(link, len(quantizer))
+    with reporting(scored), on_device_of(states), np.errstate(all="ignore"):
+        source = States(scored, states, weights, key=key, samples=samples)
+        seen = quantizer.inputs_from(source.data if observations is None else observations)
+        if observations is not None:
+            source.beside(seen).name = "observations"
+        model = (
+            model_of(problem, source.given)
+            if problem
+            else quantizer.model(
+                seen.layout if observations is None and quantizer.encoder.needs_model else source.given
+            )
+        )
+        source.layout = model.state
+        assert scored
+        model, given = with_reading(model, source), given_optima(scored, model, source, optima)
+        limits = quantizer.encoder.objective.limits if isinstance(quantizer.encoder, Priced) else ()
+        measures = {(False, name): model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}
+        measures |= {
+            (True, at): limit.cost or limit.table for at, limit in enumerate(limits) if not isinstance(limit, Entropy)
+        }
+        channel = quantizer.link if link is None else as_link(link, len(quantizer))
 
-    with reporting(scored), on_mesh_of(states), np.errstate(all="ignore"):
-        judge = Judge(quantizer, scored, model, source, observed, link, programs)
-        fields = judge.report()
+        search = exact_search(model, held(scored.members), given is not None)
+        search = search or (Search("closed") if model.optimum_is else None)
+        is_cheap = search and (search.anchors is None or length(search.anchors) <= max(2**28 // source.count, 1024))
+        scoring = Scoring(model, quantizer.code, channel, measures, search if is_cheap else None)
+        is_feasible = (quantizer.traced is not None and problem is None) or _is_feasible(model, quantizer)
+        measurement = Measurement(quantizer, scoring, source, seen, given, is_feasible)
+        measurement.run(search)
+        fields = measurement.fields()
+        means = {name: average.result() for name, average in measurement.metrics.items()}
+        fields["metrics"] = {name: means[False, name][0] for name in metrics or {}}
+        fields["limits"] = tuple(
+            Spending(
+                *means.get((True, at), (fields["entropy"], None)),
+                limit.limit,
+                quantizer.encoder.price(model, at),
+                limit.name,
+            )  # type: ignore[attr-defined]
+            for at, limit in enumerate(limits)
+        )
+        if is_concrete(fields, model, quantizer, source.data, source.weights):
+            _check(measurement, fields, scored)
+        else:
+            seamless = isinstance(quantizer.encoder, BestUtility) and problem is observations is channel.matrix is None
+            fields = _with_refusals(measurement, fields, seamless)
+    return Report(**fields, samples=source.count, loss_samples=measurement.loss_samples, exact=search is not None)
 
-    # A derivative misses the states that cross between cells, unless they lose nothing by crossing.
-    encoder_reads = (quantizer.encoder, seen.data, quantizer if quantizer.encoder.needs_model else ())
-    seamless = isinstance(quantizer.encoder, BestUtility) and problem is link is observations is None
-    for name in fields.keys() - {"optimal_utility", "limit", "null_states"}:
+
+def _is_feasible(model: Model, quantizer: Quantizer) -> Any:
+    decisions = jax.tree.map(readable, held(quantizer.decisions))
+    flat = model.decision.ravel(decisions, array_library(decisions))
+    outside = abs(readable(feasible(held(model), flat)) - flat).max(1) > 2e-3 * abs(flat).max()
+    if is_concrete(outside) and outside.any():
+        warnings.warn(
+            f"decision {outside.argmax()} lies outside the problem's space, so it can beat U(g)", stacklevel=3
+        )
+    return ~outside.any()
+
+
+def _some(measurement: Measurement, amount: int) -> tuple[Tree, Tree, Tree, Tree]:
+    """Some of the states as they were given and as they were scored, their decisions, and their given optima."""
+    *piece, weights = held(measurement.first)
+    raw, cells, given = gather(tuple(piece), by_weight(length(piece), weights, amount, np.int32(0)))
+    return raw, measurement.source.converted(raw), cells, given
+
+
+@compiled
+def _chosen(model: Model, code: Any, states: Tree, cells: Array) -> tuple[Tree, Array]:
+    decisions = states_first(code.spread(states_last(cells)))
+    return decisions, jax.vmap(lambda x, g: model.plain_score(x, model.features(g)))(decisions, states)
+
+
+def _check(measurement: Measurement, fields: dict[str, Any], problem: Problem) -> None:
+    """Refuse figures that rounding, or a user's wrong optimum, has changed."""
+    model, regret = measurement.model, float(fields["mean_regret"])
+    raw, states, cells, _ = _some(measurement, AUDITED)
+    decisions, scores = _chosen(model, measurement.scoring.code, states, cells)
+    audit(model, decisions, raw, np.asarray(scores), regret)
+    search, given = measurement.scoring.search, measurement.given
+    if search is None or search.kind == "finite" or (problem.definition.recipe and given is None):
+        return
+    name = "the problem's optimum" if given is None else "optima="
+    beaten = float(measurement.averages["beaten"].result()[0])
+    if beaten > MATTERS * regret + 1e-6 * abs(fields["mean_utility"]):
+        raise ValueError(
+            f"the quantizer beats {name} by {beaten:.3g} on average, beside a mean regret of {regret:.3g}. Correct "
+            "it, or leave it out so that U(g) is searched for"
+        )
+    _, states, _, optima = _some(measurement, 16 * AUDITED)
+    check_reachable(model, states, given and model.decision.ravel(optima, array_library(optima)), regret, name)
+
+
+def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: bool) -> dict[str, Any]:
+    """A derivative misses the states that cross between cells or over a jump, unless that is `seamless`."""
+    quantizer, model, data = measurement.quantizer, measurement.model, measurement.source.data
+    encoder_reads = (quantizer.encoder, measurement.seen.data, quantizer if quantizer.encoder.needs_model else ())
+    jumps = _jumps(measurement)
+    for name in fields.keys() - {"null_states", "settled"}:
         if name.endswith("_error") or name == "regret_quantiles":
-            fields[name] = refuse(fields[name], (encoder_reads, model, link, source.data), f"a report's {name}")
-        elif not seamless or name in ("shares", "entropy", "metrics"):
-            reason = f"this report's {name}, which changes as states cross between cells"
-            fields[name] = refuse(fields[name], encoder_reads, reason)
-    return Report(**fields, samples=source.count, loss_samples=judge.loss_samples)
+            everything = (encoder_reads, model, measurement.scoring.link, data, measurement.source.weights)
+            fields[name] = refuse(fields[name], everything, f"a report's {name}")
+            continue
+        if name != "optimal_utility" and (not seamless or name in ("shares", "entropy", "metrics", "limits")):
+            fields[name] = refuse(
+                fields[name], encoder_reads, f"this report's {name}, which changes as states cross between cells"
+            )
+        fields[name] = refuse(fields[name], (model, data, quantizer.code), f"the {name} of a utility that jumps", jumps)
+        if (
+            measurement.scoring.search is None
+            and model.traits.kinked
+            and model.dimension > 1
+            and name not in ("mean_utility", "metrics")
+        ):
+            fields[name] = refuse(
+                fields[name], (model, data), "a U(g) that is searched for among kinks: give the Problem an optimum"
+            )
+    return fields
 
 
-def _check_feasible(model: Model, quantizer: Quantizer) -> None:
-    if is_concrete(model, quantizer.decisions):
-        flat = model.trace.decision.ravel(jax.device_get(quantizer.codebook.decisions), np)
-        if is_concrete(nearest := feasible(model, flat)):
-            outside = abs(np.asarray(nearest) - flat).max(1) > 2e-3 * abs(flat).max()
-            if outside.any():
-                message = f"decision {outside.argmax()} lies outside the problem's space, so the losses flatter it"
-                warnings.warn(message, stacklevel=3)
+def _jumps(measurement: Measurement) -> Any:
+    """Whether the utility of a chosen decision jumps as the state moves."""
+    model = held(measurement.model)
+    features, score = model.programs["features"], model.programs["score"]
+    could = features.reach(model.state.tree, source=0).jumps or score.reach(features.graph.output, source=0).jumps
+    if not could or any(leaf.dtype.kind not in "fc" for leaf in model.state.leaves):
+        return False
+    _, states, cells, _ = _some(measurement, 4 * AUDITED)
+    return _jumps_between(model, held(measurement.scoring.code), states, cells)
+
+
+@compiled
+def _jumps_between(model: Model, code: Any, states: Tree, cells: Array) -> Array:
+    block, decisions = states_last(states), code.spread(states_last(cells))
+    score = jax.vmap(lambda x, g: model.plain_score(x, model.features(g)), -1)
+    return has_jumps(lambda block: score(decisions, block), block, jax.tree.map(lambda leaf: leaf[..., ::-1], block))

@@ -11,6 +11,24 @@ QUANTILES = np.append(np.arange(1, 100) / 100, 0.999)
 
 
 @pytree
+class Spending:
+    """What a quantizer spends of something that its design limited.
+
+    Attributes:
+        value: The mean cost, or the entropy in bits.
+        error: Its standard error; None for the entropy.
+        limit: What was allowed.
+        price: How much of the objective one more unit of the limit would win.
+    """
+
+    value: Any
+    error: Any
+    limit: Any
+    price: Any
+    name: str = static()
+
+
+@pytree
 class Report:
     """How a quantizer does on some states. Losses are fractions, and an `_error` is a standard error.
 
@@ -25,9 +43,11 @@ class Report:
         shares: Shape (M,): how often each index is sent.
         entropy: Of the index, in bits.
         metrics: The means of the further functions that were asked for.
-        constraint: The mean cost, for a quantizer designed under a `limit` on it.
+        limits: A `Spending` for each limit of the design. `constraint` and `limit` repeat the first on a cost.
         null_states: How many of the `loss_samples` states have U(g) = 0.
         loss_samples: The states that the losses come from. Fewer than `samples` where U(g) is searched for.
+        exact: Whether U(g) came from `optimum`, `optima` or a finite set, and not from a search.
+        settled: False if more search was still raising U(g). The losses are then lower bounds.
     """
 
     mean_utility: Any
@@ -43,12 +63,20 @@ class Report:
     shares: Any
     entropy: Any
     metrics: dict[str, Any]
-    constraint: Any
-    constraint_error: Any
-    limit: Any
+    limits: tuple[Spending, ...]
     null_states: Any
+    settled: Any
     samples: int = static()
     loss_samples: int = static()
+    exact: bool = static()
+
+    @property
+    def _first_cost(self) -> Spending:
+        return next((each for each in self.limits if each.error is not None), Spending(None, None, None, None, ""))
+
+    constraint = property(lambda self: self._first_cost.value)
+    constraint_error = property(lambda self: self._first_cost.error)
+    limit = property(lambda self: self._first_cost.limit)
 
     @property
     def tail_regret(self) -> Any:
@@ -65,33 +93,40 @@ class Report:
         def plain(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: plain(entry) for name, entry in value.items()}
+            if isinstance(value, tuple | str):
+                return value if isinstance(value, str) else [plain(vars(entry)) for entry in value]
             return np.asarray(value).tolist() if value is not None and np.isfinite(value).all() else None
 
         fields = {name: value for name, value in vars(self).items() if name != "regret_quantiles"}
-        return plain(fields | {"tail_regret": self.tail_regret})
+        return plain(
+            fields | {name: getattr(self, name) for name in ("tail_regret", "constraint", "constraint_error", "limit")}
+        )
 
     def _rows(self) -> list[tuple[str, str]]:
         shares = np.asarray(self.shares)
         listed = " ".join(f"{share:.3f}" for share in shares)
+        least = "" if self.settled else "at least "
+        found = "exact" if self.exact else "searched" if self.settled else "the search has not settled"
         rows = [
             (
                 "states",
                 f"{self.samples:,}" + f", losses from {self.loss_samples:,}" * (self.loss_samples < self.samples),
             ),
             ("mean utility", f"{self.mean_utility:.6g} ± {self.mean_utility_error:.2g}"),
-            ("optimal utility", f"{self.optimal_utility:.6g}"),
-            ("mean regret", f"{self.mean_regret:.4g} ± {self.mean_regret_error:.2g}"),
-            ("tail regret (99%)", f"{self.tail_regret:.4g}"),
+            ("optimal utility", f"{least}{self.optimal_utility:.6g} ({found})"),
+            ("mean regret", f"{least}{self.mean_regret:.4g} ± {self.mean_regret_error:.2g}"),
+            ("tail regret (99%)", f"{least}{self.tail_regret:.4g}"),
         ]
         if not np.isnan(self.relative_loss):
             rows += [
-                ("relative loss", f"{100 * self.relative_loss:.4g}% ± {100 * self.relative_loss_error:.2g}%"),
-                ("1 - E[u]/E[U]", f"{100 * self.utility_loss:.4g}%"),
+                ("relative loss", f"{least}{100 * self.relative_loss:.4g}% ± {100 * self.relative_loss_error:.2g}%"),
+                ("1 - E[u]/E[U]", f"{least}{100 * self.utility_loss:.4g}%"),
             ]
             if self.null_states:
                 rows += [("states with U = 0", f"{int(self.null_states):,}, left out of the relative loss")]
-        if self.constraint is not None:
-            rows += [("constraint", f"{self.constraint:.6g} ± {self.constraint_error:.2g}, limit {self.limit:g}")]
+        for each in self.limits:
+            error = "" if each.error is None else f" ± {each.error:.2g}"
+            rows += [(each.name, f"{each.value:.6g}{error}, limit {each.limit:g}, price {each.price:.3g}")]
         rows += [(name, f"{value:.6g}") for name, value in self.metrics.items()]
         return [
             *rows,
@@ -118,4 +153,6 @@ def frame(reports: dict[Any, Report], index: str) -> Any:
     columns = ["mean_utility", "mean_regret", "relative_loss"]
     columns = [name + suffix for name in columns for suffix in ("", "_error")] + ["entropy"]
     rows = [[float(getattr(report, name)) for name in columns] for report in reports.values()]
-    return pandas.DataFrame(rows, pandas.Index(reports, name=index), columns).dropna(axis=1, how="all")
+    table = pandas.DataFrame(rows, pandas.Index(reports, name=index), columns).dropna(axis=1, how="all")
+    settled = [bool(report.settled) for report in reports.values()]
+    return table if all(settled) else table.assign(settled=settled)

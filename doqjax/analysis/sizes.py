@@ -10,6 +10,7 @@ import numpy as np
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import Report, frame
 from doqjax.checks import check_count, check_positive
+from doqjax.codes import Table
 from doqjax.designer import SpareDecisions, design
 from doqjax.engine.devices import gather
 from doqjax.engine.states import States
@@ -83,7 +84,7 @@ def sweep(problem: Problem, states: Tree, sizes: Iterable[int], *, test: Tree | 
             return larger
         added = take(larger.decisions, slice(len(smaller), None))
         return replace(
-            larger, decisions=jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), smaller.decisions, added)
+            larger, code=Table(jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), smaller.decisions, added))
         )
 
     points: dict[int, Point] = {}

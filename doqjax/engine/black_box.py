@@ -14,11 +14,12 @@ from doqjax.trees import Tree, replace, working_dtype
 
 
 class BlackBox:
-    """An exception cannot pass through compiled code intact, so it is kept here and raised afterwards."""
+    """An exception cannot pass through compiled code intact, so a call that is `listening` raises it afterwards."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.failure: BaseException | None = None
+        self.listening = 0
         self._callbacks: dict[Any, Callable[..., np.ndarray]] = {}
 
     def __call__(self, problem: Problem, x: Tree, g: Tree) -> Array:
@@ -48,8 +49,10 @@ class BlackBox:
                     if value is None or value != value:
                         raise ValueError(f"it returned {'None' if value is None else 'NaN'}")
             except Exception as error:
-                self.failure = ValueError(f"the black box failed at x={x}, g={g}: {error!r}")
-                self.failure.__cause__ = error
+                failure = ValueError(f"the black box failed at x={x}, g={g}: {error!r}")
+                if not self.listening:
+                    raise failure from error
+                self.failure, failure.__cause__ = failure, error
         return values.reshape(batch)
 
 
@@ -57,14 +60,17 @@ black_box = functools.lru_cache(64)(BlackBox)
 
 
 @contextlib.contextmanager
-def reporting(problem: Problem) -> Iterator[None]:
+def reporting(problem: Problem | None) -> Iterator[None]:
     """Raise what the problem's black box raised inside this block, in place of the errors that followed."""
+    if problem is None or not problem.definition.black_box:
+        yield
+        return
+    box = black_box(problem.definition)
+    box.listening += 1
     try:
         yield
     finally:
-        if problem.definition.black_box:
-            box = black_box(problem.definition)
-            jax.effects_barrier()
-            failure, box.failure = box.failure, None
-            if failure:
-                raise failure
+        jax.effects_barrier()
+        failure, box.failure, box.listening = box.failure, None, box.listening - 1
+        if failure:
+            raise failure

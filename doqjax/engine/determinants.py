@@ -2,8 +2,16 @@
 
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import JaxprEqn
 
 LARGEST = 4
+
+
+def is_slogdet(equation: JaxprEqn) -> bool:
+    """Whether this is a call of `jnp.linalg.slogdet` itself, and not of a user's function of that name."""
+    inner = equation.params.get("jaxpr")
+    source = inner and inner.jaxpr.debug_info.func_src_info or ""
+    return source.startswith("slogdet at ") and "numpy/linalg.py" in source.replace("\\", "/")
 
 
 def slogdet(matrix: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """Reads and maps arrays of states that may be split over devices."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,35 +10,48 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from doqjax.engine.blocks import padded, states_first, states_last
+from doqjax.engine.hardware import compiled, hardware
+from doqjax.engine.scoring import padded, states_first, states_last
 from doqjax.trees import Tree, is_concrete, length, readable
 
 
-def on_mesh_of(states: Tree) -> contextlib.AbstractContextManager[Any]:
-    """Under `jit`, new arrays must be on the explicit mesh of sharded states, which the user need not have set."""
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(states) if not is_concrete(leaf)]
-    explicit = [mesh for mesh in meshes if mesh.explicit_axes]
-    return jax.sharding.use_abstract_mesh(explicit[0]) if explicit else contextlib.nullcontext()
+def is_resident(array: Any) -> bool:
+    """Whether an array is traced, on an accelerator or split over devices, so that it should stay where it is."""
+    if not isinstance(array, jax.Array):
+        return False
+    return not is_concrete(array) or hardware().accelerator or len(array.devices()) > 1
 
 
 def gather(tree: Tree, rows: Any) -> Tree:
     """Some rows of each array. Of a split array only those rows leave their devices."""
 
     def pick(leaf: Any) -> Any:
-        leaf = readable(leaf)
-        if isinstance(leaf, np.ndarray) and is_concrete(rows):
-            return leaf.take(rows, axis=0) if leaf.flags.c_contiguous else leaf[rows]
-        mesh = jax.typeof(leaf).sharding.mesh
-        if mesh.explicit_axes:
-            mesh = leaf.sharding.mesh if is_concrete(leaf) else mesh
-            return readable(leaf.at[rows].get(out_sharding=NamedSharding(mesh, PartitionSpec())))
-        return readable(jnp.asarray(leaf)[rows])
+        if is_resident(leaf) or not is_concrete(rows):
+            picked = _gather(leaf, rows)
+            return readable(picked) if is_concrete(picked) and len(picked.devices()) > 1 else picked
+        leaf = np.asarray(leaf)
+        return leaf.take(rows, axis=0) if leaf.flags.c_contiguous else leaf[rows]
 
     return jax.tree.map(pick, tree)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def map_states(function: Callable[[Tree, Tree], Tree], block: int, shared: Tree, states: Tree) -> Tree:
+@compiled
+def _gather(array: Array, rows: Array) -> Array:
+    return everywhere(array, rows)
+
+
+def everywhere(array: Array, rows: Array) -> Array:
+    """`array[rows]` on every device of the array's mesh."""
+    mesh = jax.typeof(array).sharding.mesh
+    whole = NamedSharding(mesh, PartitionSpec())
+    if mesh.explicit_axes:
+        return array.at[rows].get(mode="clip", out_sharding=whole)
+    picked = array.at[rows].get(mode="clip")
+    return picked if mesh.size <= 1 else lax.with_sharding_constraint(picked, whole)
+
+
+@compiled
+def map_states(shared: Tree, states: Tree, *, function: Callable[[Tree, Tree], Tree], block: int) -> Tree:
     """Apply `function(shared, block)` to all the states, `block` at a time, each on the device that holds it.
 
     `states` and the result have the states on axis 0; a block has them last.

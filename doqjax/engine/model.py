@@ -1,4 +1,4 @@
-"""A problem, traced for states of one shape. This is what compiled code receives."""
+"""A problem, traced for states of one shape. This is the utility as compiled code receives it."""
 
 import functools
 import math
@@ -8,150 +8,166 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jaxtyping import Float
 
+from doqjax.checks import USE_FLOAT64
+from doqjax.engine import products
 from doqjax.engine.black_box import black_box
-from doqjax.engine.blocks import tiling
+from doqjax.engine.factors import Factors, factorise
+from doqjax.engine.hardware import compiled, hardware
+from doqjax.engine.layout import Layout
 from doqjax.engine.program import Program, trace
+from doqjax.engine.scoring import Pairs, Rows
 from doqjax.problem import Problem
-from doqjax.spaces import Box, Finite, Product, Reals
-from doqjax.trees import Tree, as_arrays, describe, pytree, shapes, static, working_dtype
+from doqjax.spaces import Box, Finite, Integers, Product, Reals
+from doqjax.trees import Tree, as_arrays, describe, is_concrete, pytree, replace, shapes, static, working_dtype
+
+Flat = Float[Array, " dim"]
+"""One decision as a vector of real numbers."""
 
 
-class Layout(NamedTuple):
-    """The structure, shapes and types of a pytree, in a form that can be hashed."""
+class Traits(NamedTuple):
+    """What the utility's equations say about it as a function of the decision."""
 
-    structure: Any
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
-
-    @staticmethod
-    def of(tree: Tree, skip: int = 0) -> "Layout":
-        leaves, structure = jax.tree.flatten(shapes(tree, skip))
-        return Layout(structure, tuple(leaves))
-
-    @property
-    def tree(self) -> Tree:
-        return self.structure.unflatten(self.leaves)
-
-    @property
-    def sizes(self) -> list[int]:
-        """How many real numbers each leaf holds."""
-        return [leaf.size * (2 if leaf.dtype.kind == "c" else 1) for leaf in self.leaves]
-
-    def ravel(self, tree: Tree, xp: Any = jnp) -> Any:
-        """One real vector for each tree; leading axes are kept. Solvers work on these."""
-        parts = []
-        for leaf, shape in zip(self.structure.flatten_up_to(tree), self.leaves, strict=True):
-            flat = leaf.reshape(*leaf.shape[: max(0, leaf.ndim - shape.ndim)], shape.size)
-            parts += [flat.real, flat.imag] if shape.dtype.kind == "c" else [flat.real]
-        return xp.concatenate(parts, -1).astype(working_dtype())
-
-    def unravel(self, vector: Any) -> Tree:
-        leaves, start = [], 0
-        for shape, size in zip(self.leaves, self.sizes, strict=True):
-            flat, start = vector[..., start : start + size], start + size
-            if shape.dtype.kind == "c":
-                real, imaginary = flat[..., : shape.size], flat[..., shape.size :]
-                flat = real + 1j * imaginary if isinstance(flat, np.ndarray) else lax.complex(real, imaginary)
-            leaves.append(flat.reshape((*vector.shape[:-1], *shape.shape)))
-        return self.structure.unflatten(leaves)
-
-
-@pytree
-class Trace:
-    """A problem's functions. Each takes the problem's numbers first, so new numbers need no new trace."""
-
-    features: Program
-    score: Program
-    project: Program
-    sample: Program
-    optimum: Program | None
-    state: Layout = static()
-    decision: Layout = static()
-    optimum_returns: str | None = static()  # "decision", "value", or "either" for a scalar decision.
-    log: bool = static()
-    black_box: bool = static()
-    smooth: bool = static()  # It has a gradient, and no operation that could make it jump.
-    differentiable: bool = static()
-    groups: tuple[int, ...] = static()  # A decision's numbers share a step size within a group.
+    log: bool  # A score is the utility's logarithm, and otherwise the utility.
+    black_box: bool
+    differentiable: bool
+    smooth: bool  # It has a gradient, and neither it nor the space has an operation that could make it jump.
+    kinked: bool  # Its gradient could jump.
+    groups: tuple[int, ...]  # A decision's numbers share a step size within a group.
 
 
 @pytree
 class Model:
-    """The functions of one decision and one state. A score is the utility, or its logarithm if `log`."""
+    """The problem's functions. Each program takes the problem's numbers first, so new numbers need no new trace."""
 
-    trace: Trace
     numbers: list[Any]
+    programs: dict[str, Program]
+    factors: Factors | None
+    state: Layout = static()
+    decision: Layout = static()
+    optimum_is: str | None = static()  # "decision", "value", or "either" until the states show which.
+    traits: Traits = static()
 
     def features(self, g: Tree) -> Tree:
-        return self.trace.features(self.numbers, g)
+        return self.programs["features"](self.numbers, g)
 
-    def score(self, x: Tree, features: Tree) -> Array:
-        return self.trace.score(self.numbers, x, features)
+    def plain_score(self, x: Tree, features: Tree) -> Array:
+        """The score as the user wrote it, for derivatives by anything."""
+        return self.programs["score"](self.numbers, x, features)
 
-    def flat_score(self, z: Array, features: Tree) -> Array:
-        return self.score(self.trace.decision.unravel(z), features)
+    def prepare(self, g: Tree) -> Tree:
+        """What `score` and `pairs` need to know of one state."""
+        return self.factors.of_state(self.numbers, self.features(g)) if self.factors else self.features(g)
 
-    def project(self, z: Array) -> Array:
-        """The feasible decision nearest to a flat one."""
-        layout = self.trace.decision
-        return layout.ravel(self.trace.project(self.numbers, layout.unravel(z)))
+    def score(self, z: Flat, prepared: Tree) -> Array:
+        factors, rest = self._split(z)
+        kinds = self.factors.distances if self.factors else ()
+        own = list(map(products.for_one_pair, factors, prepared[0], kinds)) if self.factors else []
+        return self._combine(rest, own, prepared)
 
-    def sample(self, key: Array) -> Array:
-        """A random flat decision."""
-        return self.trace.decision.ravel(self.trace.sample(self.numbers, jax.random.key_data(key)))
+    @property
+    def pairs(self) -> Pairs:
+        """`score` in the form that scores many decisions on many states. A black box is spared a tile's padding."""
+        return Pairs(self._combine, self._split, self._multiply, 1 if self.traits.black_box else None)
 
-    def closed_form(self, g: Tree) -> Tree:
-        assert self.trace.optimum
-        return self.trace.optimum(self.numbers, g)
+    def _split(self, z: Flat) -> tuple[list[Array], Array]:
+        if not self.factors:
+            return [], z
+        factors, rest = self.factors.of_decision(self.numbers, self.decision.unravel(z))
+        return factors, self.factors.rest.ravel(rest)
+
+    def _multiply(self, factors: list[Array], block: Tree) -> list[Array]:
+        if not self.factors:
+            return []
+        operands = zip(factors, block[0], self.factors.distances, strict=True)
+        return [(products.distances if distance else products.products)(a, b) for a, b, distance in operands]
+
+    def _combine(self, rest: Array, own: list[Array], prepared: Tree) -> Array:
+        if not self.factors:
+            return self.plain_score(self.decision.unravel(rest), prepared)
+        return self.factors.combine(self.numbers, own, self.factors.rest.unravel(rest), prepared[1])
+
+    def project(self, z: Flat) -> Flat:
+        """The nearest feasible decision."""
+        return self.decision.ravel(self.programs["project"](self.numbers, self.decision.unravel(z)))
+
+    def sample(self, key: Array) -> Flat:
+        return self.decision.ravel(self.programs["sample"](self.numbers, jax.random.key_data(key)))
+
+    def closed_form(self, g: Tree) -> Array:
+        """What the problem's `optimum` returns: a score, or a flat decision."""
+        found = self.programs["optimum"](self.numbers, g)
+        return found.reshape(()) if self.optimum_is == "value" else self.decision.ravel(found)
 
     def measure(self, function: Callable[[Tree, Tree], Any], name: str) -> Program:
         """Trace a user's further function of one decision and one state."""
         if not callable(function):
             raise ValueError(f"{name} must be a function of a decision and a state, got {function!r}")
-        x, g = self.trace.decision.tree, self.trace.state.tree
-        return trace(lambda x, g: _one_number(function(x, g), name), x, g)
+        return trace(lambda x, g: _one_number(function(x, g), name), self.decision.tree, self.state.tree)
 
-    def utility(self, score: Any) -> Array:
-        return jnp.exp(score) if self.trace.log else score
+    def utility(self, score: Array) -> Array:
+        return jnp.exp(score) if self.traits.log else score
 
     @property
     def dimension(self) -> int:
         """The length of a flat decision."""
-        return sum(self.trace.decision.sizes)
+        return sum(self.decision.sizes)
 
     @property
-    def tile(self) -> int:
-        """Decisions to score at once. A black box is spared the padding."""
-        return 1 if self.trace.black_box else tiling().decisions
+    def effort(self) -> float:
+        """Roughly what one score costs, in units of a small utility's."""
+        if not self.factors:
+            return 1 + self.dimension / 8
+        sizes = [a.size * b.shape[2] for a, b in zip(*self._factor_shapes, strict=True)]
+        return 1 + sum(sizes) / 64  # A matrix product does about that many terms in the same time.
 
     @property
-    def block(self) -> int:
-        """States to score at once."""
-        widest = max(8, self.trace.score.code.widest, *(leaf.size for leaf in self.trace.state.leaves))
-        return 2 ** max(6, int(math.log2(tiling().values / (tiling().decisions * widest))))
+    def _factor_shapes(self) -> tuple[list[Any], list[Any]]:
+        assert self.factors
+        return self.factors.of_decision.graph.output[0], self.factors.of_state.graph.output[0]
+
+    def block(self, slots: int = 1, dense: bool = False) -> int:
+        """States to score at once with so many decisions. If `dense`, a score is held for every pair."""
+        scorer = self.factors.combine if self.factors else self.programs["score"]
+        held = max(hardware().tile * max(8, scorer.graph.widest), sum(self.state.sizes), slots * dense)
+        if self.factors:
+            held = max(
+                held, slots * sum(a.size // a.shape[2] * b.shape[2] for a, b in zip(*self._factor_shapes, strict=True))
+            )
+        return 2 ** max(8 if self.factors else 6, int(math.log2(hardware().values / held)))
 
 
 def model_of(problem: Problem, state: Layout) -> Model:
-    """Trace a problem for states of this layout, and check what its functions return."""
+    """Trace a problem for states of this layout. Integers become floats, unless the utility needs them whole."""
     numbers, structure = jax.tree.flatten(problem)
-    # A built-in problem reads no globals, so its trace can be kept.
-    tracer = _kept_trace if problem.definition.recipe else _trace
-    return Model(tracer(structure, Layout.of(numbers), state, working_dtype()), numbers)
+    for number in filter(is_concrete, numbers):
+        if number.dtype.kind == "f" and 0 < (size := np.max(np.abs(number), initial=0)) < jnp.finfo(number.dtype).tiny:
+            raise ValueError(f"a parameter of size {size:g} is read as 0 in {number.dtype}: {USE_FLOAT64}")
+    tracer = _kept_trace if problem.definition.recipe else _trace  # A built-in problem reads no globals.
+    readings = [state.in_floats(but) for but in (None, *range(len(state.leaves)))]
+    *preferred, last = dict.fromkeys([state] if problem.definition.black_box else [*readings, state])
+    for reading in preferred:
+        try:
+            return replace(tracer(structure, Layout.of(numbers), reading, working_dtype()), numbers=numbers)
+        except ValueError:
+            continue
+    return replace(tracer(structure, Layout.of(numbers), last, working_dtype()), numbers=numbers)
 
 
-def _trace(structure: Any, numbers: Layout, state: Layout, dtype: Any) -> Trace:
+def _trace(structure: Any, numbers: Layout, state: Layout, dtype: Any) -> Model:
     def traced(function: Callable[..., Tree], *args: Tree) -> Program:
         return trace(lambda values, *rest: function(structure.unflatten(values), *rest), numbers.tree, *args)
 
-    blank = structure.unflatten(numbers.tree)
-    definition, g = blank.definition, state.tree
+    definition, g = structure.unflatten(numbers.tree).definition, state.tree
     groups: list[int] = []
+    spaces: list[type] = []
 
     def sample(problem: Problem, seed: Array) -> Tree:
         space = problem.space_for(g)
         x = space.sample(jax.random.wrap_key_data(seed, impl="threefry2x32"))
-        groups[:] = _groups(space, x)
+        groups[:], spaces[:] = _groups(space, x), [type(space)]
         return jax.tree.map(lambda leaf: leaf if jnp.iscomplexobj(leaf) else jnp.asarray(leaf, dtype), x)
 
     def score(problem: Problem, x: Tree, features: Tree) -> Array:
@@ -159,14 +175,12 @@ def _trace(structure: Any, numbers: Layout, state: Layout, dtype: Any) -> Trace:
             return black_box(definition)(problem, x, features)
         return _one_number(problem.bind(definition.utility)(x, features), "it")
 
-    def closed_form(problem: Problem, g: Tree) -> Tree:
-        return as_arrays(problem.bind(definition.optimum)(g), lambda leaf: jnp.asarray(leaf) * 1.0)
-
-    sampler = traced(sample, jax.ShapeDtypeStruct((2,), np.uint32))
-    x = shapes(sampler.code.output)
+    programs = {"sample": traced(sample, jax.ShapeDtypeStruct((2,), np.uint32))}
+    x = shapes(programs["sample"].graph.output)
+    programs["project"] = traced(lambda problem, x: problem.space_for(g).project(x), x)
     try:
-        features = traced(Problem.features, g)
-        scorer = traced(score, x, features.code.output)
+        programs["features"] = traced(Problem.features, g)
+        programs["score"] = traced(score, x, features := programs["features"].graph.output)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             "JAX cannot trace the utility: write it with jax.numpy and jnp.where, or pass black_box=True"
@@ -177,25 +191,43 @@ def _trace(structure: Any, numbers: Layout, state: Layout, dtype: Any) -> Trace:
             f"(samples go on axis 0): {error}"
         ) from error
 
-    optimum = traced(closed_form, g) if definition.optimum else None
-    returns = None
-    if optimum:
-        readings = {describe(x): "decision", "()": "either" if describe(x) in ("()", "(1,)") else "value"}
-        if not (returns := readings.get(describe(optimum.code.output))):
+    optimum_is = None
+    if definition.optimum:
+        try:
+            programs["optimum"] = traced(_closed_form, g)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ValueError(
-                f"optimum must return a decision of shape {describe(x)} or its utility, "
-                f"and returned shape {describe(optimum.code.output)}"
-            )
-    project = traced(lambda problem, x: problem.space_for(g).project(x), x)
-    differentiable = scorer.code.differentiable and not isinstance(blank.fixed_space, Finite)
-    jumps = scorer.reach(numbers.tree, x, features.code.output, source=1).jumps or project.code.rounds
-    return Trace(
-        features, scorer, project, sampler, optimum, state, Layout.of(x), returns, definition.log,
-        definition.black_box, differentiable and not jumps, differentiable, tuple(groups),
-    )  # fmt: skip
+                "JAX cannot trace optimum: write it with jax.numpy, or solve the states yourself and pass "
+                "their best decisions to design and evaluate as optima="
+            ) from error
+        optimum_is = _reading(definition.optimum_is, describe(programs["optimum"].graph.output), describe(x))
+
+    reach = programs["score"].reach(x, features, source=0)
+    discrete = programs["project"].graph.operations & {"round", "floor", "ceil", "argmin"}
+    differentiable = not reach.opaque and spaces != [Finite]
+    smooth = differentiable and not (reach.jumps or discrete)
+    traits = Traits(definition.log, definition.black_box, differentiable, smooth, reach.kinks, tuple(groups))
+    factors = factorise(programs["score"], numbers.tree, x, features)
+    return Model([], programs, factors, state, Layout.of(x), optimum_is, traits)
 
 
 _kept_trace = functools.lru_cache(256)(_trace)
+
+
+def _closed_form(problem: Problem, g: Tree) -> Tree:
+    assert problem.definition.optimum
+    return as_arrays(problem.bind(problem.definition.optimum)(g), lambda leaf: jnp.asarray(leaf) * 1.0)
+
+
+def _reading(stated: str | None, returned: str, decision: str) -> str:
+    """What `optimum` returns, as far as its shape tells."""
+    fits = {"decision": returned == decision or (returned, decision) == ("()", "(1,)"), "value": returned == "()"}
+    readings = [name for name, fit in fits.items() if fit and stated in (None, name)]
+    if not readings:
+        raise ValueError(
+            f"optimum must return a decision of shape {decision} or its utility, and returned shape {returned}"
+        )
+    return readings[0] if len(readings) == 1 else "either"
 
 
 def _one_number(value: Any, name: str) -> Array:
@@ -215,10 +247,9 @@ def _groups(space: Any, x: Tree, first: int = 0) -> list[int]:
             groups += _groups(space.parts[name], x[name], first + len(groups))
         return groups
     size = sum(Layout.of(x).sizes)
-    return list(range(first, first + size)) if isinstance(space, Box | Reals) else [first] * size
+    return list(range(first, first + size)) if isinstance(space, Box | Integers | Reals) else [first] * size
 
 
-@jax.jit
-def feasible(model: Model, decisions: Array) -> Array:
-    """Project flat decisions, in rows."""
+@compiled
+def feasible(model: Model, decisions: Rows) -> Rows:
     return jax.vmap(model.project)(decisions)

@@ -1,54 +1,35 @@
 """A user's function, traced once and compared by what it computes.
 
 `jit` caches by function identity: it would miss a changed global, and compile again for each new lambda.
-A `Program` passes the arrays that a function closes over as leaves, and keys JAX's caches on its jaxpr.
+A `Program` passes the numbers that a function closes over as leaves, and keys the caches on its equations.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from doqjax.trees import Tree, pytree, static
-
-_JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "argmax", "argmin"}
-
-
-def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+from doqjax.engine import jaxprs
+from doqjax.engine.determinants import is_slogdet
+from doqjax.engine.slopes import with_finite_slopes
+from doqjax.trees import Tree, pytree, static, working_dtype
 
 
-def _embedded(jaxpr: Jaxpr) -> Iterator[Any]:
-    """The numbers inside a jaxpr, which its text shows rounded or not at all."""
-    yield from (atom.val for atom in jaxpr.outvars if isinstance(atom, Literal))
-    for equation in _equations(jaxpr):
-        yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
-        for param in equation.params.values():
-            for inner in param if isinstance(param, tuple) else [param]:
-                yield from getattr(inner, "consts", ())
-
-
-def _bytes(value: Any) -> Any:
-    opaque = isinstance(value, jax.core.Tracer) or not isinstance(jax.typeof(value).dtype, np.dtype)
-    return id(value) if opaque else np.asarray(value).tobytes()
-
-
-class Code:
-    """A jaxpr with its output's shapes. Equal to any other that computes the same."""
+class Graph:
+    """A jaxpr with its output's shapes. Equal to any other that computes the same, derivatives included."""
 
     def __init__(self, jaxpr: Jaxpr, output: Tree) -> None:
         self.jaxpr, self.output = jaxpr, output
-        callbacks = [e.params["callback"] for e in _equations(jaxpr) if "callback" in e.params]
-        self._key = (str(jaxpr), jax.tree.structure(output), *map(_bytes, _embedded(jaxpr)), *callbacks)
+        self.operations = {equation.primitive.name for equation in jaxprs.equations(jaxpr)}
+        self._key = (jax.tree.structure(output), *_identity(jaxpr))
+        if any(name.startswith("custom_") for name in self.operations):
+            self._key += tuple(part for each in jaxprs.equations(jaxpr) for part in _custom_rule(each))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self._key == other._key
+        return isinstance(other, Graph) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -56,76 +37,109 @@ class Code:
     @functools.cached_property
     def widest(self) -> int:
         """The size of the largest intermediate array."""
-        return max((var.aval.size for e in _equations(self.jaxpr) for var in e.outvars), default=1)
-
-    @property
-    def rounds(self) -> bool:
-        """Whether it rounds to whole numbers somewhere."""
-        return any(e.primitive.name in ("round", "floor", "ceil", "argmin") for e in _equations(self.jaxpr))
-
-    @property
-    def differentiable(self) -> bool:
-        """Whether JAX can take its gradient, which callbacks and open-ended loops prevent."""
-        return not any(e.primitive.name in ("while", "pure_callback") for e in _equations(self.jaxpr))
+        return max((var.aval.size for e in jaxprs.equations(self.jaxpr) for var in e.outvars), default=1)
 
 
-class Reach(NamedTuple):
-    depends: bool  # The result depends on an argument.
-    jumps: bool  # Some operation on the way could make it discontinuous in that argument.
+def _identity(jaxpr: Jaxpr, constants: Any = ()) -> Iterator[Any]:
+    """A jaxpr's text, and what that shows rounded or not at all."""
+    yield str(jaxpr)
+    yield from map(_bytes, [*constants, *(atom.val for atom in jaxpr.outvars if isinstance(atom, Literal))])
+    for equation in jaxprs.equations(jaxpr):
+        yield from (_bytes(atom.val) for atom in equation.invars if isinstance(atom, Literal))
+        yield equation.params.get("callback")
+        for param in equation.params.values():
+            for inner in param if isinstance(param, tuple) else [param]:
+                yield from map(_bytes, getattr(inner, "consts", ()))
+
+
+def _bytes(value: Any) -> Any:
+    opaque = isinstance(value, jax.core.Tracer) or not isinstance(jax.typeof(value).dtype, np.dtype)
+    return id(value) if opaque else np.asarray(value).tobytes()
+
+
+def _custom_rule(equation: JaxprEqn) -> Iterator[Any]:
+    """The identity of a custom derivative, which is no part of a jaxpr's text. Those of JAX and doqjax never change."""
+    if not equation.primitive.name.startswith("custom_") or not jaxprs.called(equation):
+        return
+    source = jaxprs.called(equation).jaxpr.debug_info.func_src_info or ""
+    if any(package in source.replace("\\", "/") for package in ("/jax/_src/", "/doqjax/spaces/")):
+        return
+    fixed = equation.params.get("num_consts", 0)
+
+    def pulled_back(*operands: Any) -> Any:
+        results, pull = jax.vjp(functools.partial(jaxprs.bind, equation, *operands[:fixed]), *operands[fixed:])
+        return pull([r if r.dtype.kind in "fc" else np.zeros(r.shape, jax.dtypes.float0) for r in results])
+
+    closed = jax.make_jaxpr(pulled_back)(*(atom.aval for atom in equation.invars))
+    yield from _identity(closed.jaxpr, closed.consts)
 
 
 @pytree
 class Program:
     """A traced function. Call it with arguments of the shapes that it was traced for."""
 
-    code: Code = static()
+    graph: Graph = static()
     constants: list[Any]
 
     def __call__(self, *args: Tree) -> Tree:
-        inputs: list[Any] = self.code.jaxpr.invars[-len(jax.tree.leaves(args)) :]
-        leaves = [
-            leaf if (leaf.shape, leaf.dtype) == (var.aval.shape, var.aval.dtype) else _cast(leaf, var.aval)
-            for leaf, var in zip(jax.tree.leaves(args), inputs, strict=True)
-        ]
-        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *leaves)
-        return jax.tree.unflatten(jax.tree.structure(self.code.output), results)
+        return self.run(functools.partial(with_finite_slopes, "select_n" in self.graph.operations), args)
 
-    def reach(self, *args: Tree, source: int) -> Reach:
-        """How the result depends on argument number `source` of `args`."""
+    def run(self, apply: Callable[..., Any], args: Tree) -> Tree:
+        """Call it with `apply(equation, *operands)` in place of each operation."""
+        results = jaxprs.interpret(self.graph.jaxpr, self.inputs(args), apply)
+        return jax.tree.unflatten(jax.tree.structure(self.graph.output), results)
+
+    def inputs(self, args: Tree) -> list[Any]:
+        leaves = jax.tree.leaves(args)
+        expected: list[Any] = self.graph.jaxpr.invars[len(self.graph.jaxpr.invars) - len(leaves) :]
+        return [*self.constants, *(_cast(leaf, var.aval) for leaf, var in zip(leaves, expected, strict=True))]
+
+    def reach(self, *args: Tree, source: int) -> jaxprs.Reach:
+        """How the result depends on argument number `source` of `args`, which are the last arguments."""
         marks = [index == source for index, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
-        return _follow(self.code.jaxpr, marks)
+        return jaxprs.reach(self.graph.jaxpr, marks)
 
 
 def _cast(leaf: Any, aval: Any) -> Any:
+    if (leaf.shape, leaf.dtype) == (aval.shape, aval.dtype):
+        return leaf
     return jax.lax.convert_element_type(leaf, aval.dtype).reshape(aval.shape)
-
-
-def _follow(jaxpr: Jaxpr, marks: list[bool]) -> Reach:
-    inputs = jaxpr.invars[len(jaxpr.invars) - len(marks) :]
-    reached, jumps = {id(var) for var, mark in zip(inputs, marks, strict=True) if mark}, False
-    for equation in jaxpr.eqns:
-        marks = [id(atom) in reached for atom in equation.invars]
-        if not any(marks):
-            continue
-        reached |= set(map(id, equation.outvars))
-        inner = list(jaxprs_in_params(equation.params))
-        if equation.primitive.name == "jit":
-            jumps |= _follow(inner[0], marks).jumps
-        elif not equation.primitive.name.startswith("custom_"):  # A custom derivative vouches for itself.
-            jumps |= any(map(_may_jump, [equation, *(e for body in inner for e in _equations(body))]))
-    return Reach(any(id(atom) in reached for atom in jaxpr.outvars), jumps)
-
-
-def _may_jump(equation: Any) -> bool:
-    real = [jax.dtypes.issubdtype(atom.aval.dtype, np.inexact) for atom in equation.invars[:1]]
-    rounds = not jax.dtypes.issubdtype(equation.params.get("new_dtype", float), np.inexact)
-    return any(real) and (rounds or equation.primitive.name in _JUMPS)
 
 
 def trace(function: Callable[..., Any], *shapes: Tree) -> Program:
     """Trace `function` afresh, for any mesh, with full-precision matrix products on every backend."""
     with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*shapes)
-    # NumPy arrays are copied, since their owner may overwrite them later.
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    return Program(Code(closed.jaxpr, output), constants)
+        numbers: list[float] = []
+        room = sum(len(equation.invars) for equation in jaxprs.equations(closed.jaxpr))
+        flat = jax.make_jaxpr(functools.partial(_flattened, closed, numbers))(
+            jax.ShapeDtypeStruct((room,), working_dtype()), *closed.in_avals
+        )
+        # NumPy arrays are copied, since their owner may overwrite them later.
+        constants = [c if isinstance(c, jax.Array) else np.array(c) for c in flat.consts]
+        with np.errstate(over="ignore"):
+            packed = np.pad(numbers, (0, room - len(numbers))).astype(working_dtype())
+        return Program(Graph(flat.jaxpr, output), [*constants, packed])
+
+
+def _flattened(closed: Any, numbers: list[float], packed: Any, *inputs: Any) -> list[Any]:
+    """Run a jaxpr with its calls written out. The floats in it are added to `numbers`, and read from `packed`."""
+
+    def hoisted(equation: JaxprEqn, position: int, value: Any) -> Any:
+        aval = jax.typeof(value)
+        if isinstance(value, jax.core.Tracer) or (aval.shape, aval.dtype) != ((), packed.dtype):
+            return value
+        if equation.primitive.name == "pow" and position == 1 and 2 * float(value) % 1 == 0:
+            return value  # XLA has quick code for such powers.
+        numbers.append(float(value))
+        return jax.lax.index_in_dim(packed, len(numbers) - 1, keepdims=False)
+
+    def apply(equation: JaxprEqn, *operands: Any) -> Any:
+        if equation.primitive.name == "jit" and not is_slogdet(equation):
+            return run(equation.params["jaxpr"], *operands)
+        return jaxprs.bind(equation, *(hoisted(equation, *each) for each in enumerate(operands)))
+
+    def run(closed: Any, *operands: Any) -> list[Any]:
+        return jaxprs.interpret(closed.jaxpr, [*closed.consts, *operands], apply)
+
+    return run(closed, *inputs)

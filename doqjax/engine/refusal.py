@@ -38,14 +38,35 @@ def _guard(reason: str, sources: list[Any]) -> Array:
 
 @functools.partial(_guard.defjvp, symbolic_zeros=True)
 def _guard_jvp(reason: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    moving = [t.real.sum() for t in tangents[0] if not isinstance(t, SymbolicZero) and t.dtype.kind in "fc"]
-    zero = jnp.zeros(())
-    return zero, _refused.bind(sum(moving, zero).astype(zero.dtype), reason=reason) if moving else zero
+    zero, moved = jnp.zeros(()), _movement(tangents[0])
+    return zero, _refused.bind(moved, reason=reason) if _moving(tangents[0]) else zero
 
 
-def refuse(values: Tree, sources: Tree, reason: str) -> Tree:
-    """`values`, whose derivative by `sources` raises in reverse mode and is NaN in forward mode."""
-    if is_concrete(sources):
+def _moving(tangents: list[Any]) -> list[Array]:
+    return [tangent for tangent in tangents if not isinstance(tangent, SymbolicZero) and tangent.dtype.kind in "fc"]
+
+
+def _movement(tangents: list[Any]) -> Array:
+    return sum((tangent.real.sum().astype(float) for tangent in _moving(tangents)), jnp.zeros(()))
+
+
+@jax.custom_jvp
+def _spoil(when: Array, sources: list[Any]) -> Array:
+    return jnp.zeros(())
+
+
+@functools.partial(_spoil.defjvp, symbolic_zeros=True)
+def _spoil_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jnp.zeros(()), _movement(tangents[1]) * jnp.where(primals[0], jnp.nan, 0)
+
+
+def refuse(values: Tree, sources: Tree, reason: str, when: Any = True) -> Tree:
+    """`values`, whose derivative by `sources` raises in reverse mode and is NaN in forward mode.
+
+    If only a traced `when` says so, it is NaN in both.
+    """
+    if is_concrete(sources) or (is_concrete(when) and not when):
         return values
-    zero = _guard(reason, [leaf for leaf in jax.tree.leaves(sources) if not is_concrete(leaf)])
+    traced = [leaf for leaf in jax.tree.leaves(sources) if not is_concrete(leaf)]
+    zero = _guard(reason, traced) if is_concrete(when) else _spoil(when, traced)
     return jax.tree.map(lambda value: value + zero, values)

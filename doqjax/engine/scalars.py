@@ -15,14 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import JaxprEqn
 
-from doqjax.engine import determinants
+from doqjax.engine import determinants, jaxprs
+from doqjax.engine.jaxprs import bind
 from doqjax.engine.logarithms import sum_of_logs
 from doqjax.trees import Tree
 
-LARGEST = 64
-"""Arrays with more entries than this stay whole."""
+LARGEST = 16
+"""Arrays with more entries than this stay whole, so that compiling takes no longer for larger ones."""
 
 _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
@@ -75,9 +76,9 @@ _COMPLEX: dict[str, Callable[..., _Entry]] = {
 class _Value:
     """An array, held whole or as a NumPy array of entries, and converted when the other form is needed."""
 
-    def __init__(self, whole: Any = None, entries: Any = None, bulk: bool = False) -> None:
+    def __init__(self, whole: Any = None, entries: Any = None, origin: tuple[Any, ...] = (None,)) -> None:
         self._whole, self._entries = whole, None if entries is None else np.asarray(entries, object)
-        self.bulk = bulk or (whole is not None and np.size(whole) > LARGEST)
+        self.origin = origin  # For an array that stayed whole, the operation that made it and its operands.
 
     def whole(self) -> Any:
         if self._whole is None:
@@ -96,25 +97,20 @@ class _Value:
         return self._entries
 
 
-def _bind(equation: Any, *operands: Any) -> Any:
-    return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))
-
-
-def _elementwise(equation: Any, *entries: _Entry) -> _Entry:
+def _elementwise(equation: JaxprEqn, *entries: _Entry) -> _Entry:
     name, first = equation.primitive.name, entries[0]
     if name in _COMPLEX and all(entry.im is not None for entry in entries):
         return _COMPLEX[name](*entries)
     if name == "select_n" and entries[1].im is not None:
-        return _Entry(*(_bind(equation, first.re, *(getattr(e, part) for e in entries[1:])) for part in ("re", "im")))
+        return _Entry(*(bind(equation, first.re, *(getattr(e, part) for e in entries[1:])) for part in ("re", "im")))
     if name == "complex":
         return _Entry(first.re, entries[1].re)
-    squared = name == "square" or (name == "integer_pow" and equation.params["y"] == 2)
-    if squared and first.origin[0] == "abs" and (z := first.origin[1]).im is not None:
+    if jaxprs.squares(equation) and first.origin[0] == "abs" and (z := first.origin[1]).im is not None:
         return _Entry(z.re * z.re + z.im * z.im)
     if name == "convert_element_type" and first.im is None and equation.outvars[0].aval.dtype.kind == "c":
         real = lax.convert_element_type(first.re, jnp.finfo(equation.outvars[0].aval.dtype).dtype)
         return _Entry(real, np.zeros((), real.dtype))
-    result = _Entry.of(_bind(equation, *(entry.value() for entry in entries)))
+    result = _Entry.of(bind(equation, *(entry.value() for entry in entries)))
     result.origin = (name, *entries)
     return result
 
@@ -155,7 +151,7 @@ def _dot(a: np.ndarray, b: np.ndarray, numbers: Any) -> np.ndarray:
     return arrange(a, summed_a, batch_a) @ arrange(b, summed_b, batch_b).swapaxes(1, 2)
 
 
-def _rule(equation: Any) -> Callable[..., Any] | None:
+def _rule(equation: JaxprEqn) -> Callable[..., Any] | None:
     """How to compute an equation on arrays of entries, or None to leave it alone."""
     name, params = equation.primitive.name, equation.params
     shape = equation.outvars[0].aval.shape
@@ -165,7 +161,7 @@ def _rule(equation: Any) -> Callable[..., Any] | None:
         return lambda x: _reduce(name, x, params["axes"], shape)
     if name == "dot_general" and len({atom.aval.dtype for atom in [*equation.invars, *equation.outvars]}) == 1:
         summed = math.prod(equation.invars[0].aval.shape[axis] for axis in params["dimension_numbers"][0][0])
-        if summed * math.prod(shape) <= LARGEST:
+        if summed * math.prod(shape) <= 4 * LARGEST:
             return lambda a, b: _dot(a, b, params["dimension_numbers"]).reshape(shape)
     if name == "broadcast_in_dim":
         new = [axis for axis in range(len(shape)) if axis not in params["broadcast_dimensions"]]
@@ -187,44 +183,41 @@ def _rule(equation: Any) -> Callable[..., Any] | None:
     }.get(name)
 
 
-def _is_small_slogdet(equation: Any) -> bool:
-    """Whether this is a call of `jnp.linalg.slogdet` itself, and not of a user's function of that name."""
-    inner = equation.params.get("jaxpr")
-    source = inner and inner.jaxpr.debug_info.func_src_info or ""
-    shapes = [atom.aval.shape for atom in [*equation.invars, *equation.outvars]]
-    fits = any(shapes == [(n, n), (), ()] for n in range(1, determinants.LARGEST + 1))
-    return fits and source.startswith("slogdet at ") and "numpy/linalg.py" in source
+def _folded(value: _Value, axes: Sequence[int]) -> Any:
+    """The sum of a large array, by way of a few slices, which XLA adds in one loop with the work that makes them."""
+    name, x = value.origin[0], value.whole()
+    merges = name in ("log", "log1p") and x.dtype == np.float32
+    x = value.origin[1].whole() if merges else x
+    axis = max(axes, key=x.shape.__getitem__)
+    parts = jnp.split(x, max(k for k in range(1, LARGEST + 1) if x.shape[axis] % k == 0), axis)
+    return jnp.sum(sum_of_logs(parts, name == "log1p") if merges else functools.reduce(lax.add, parts), axes)
 
 
-def _run(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[_Value]) -> list[_Value]:
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, constants), *inputs], strict=True))
+def _apply(equation: JaxprEqn, *operands: _Value) -> Any:
+    name, several = equation.primitive.name, equation.primitive.multiple_results
+    avals: list[Any] = [atom.aval for atom in [*equation.invars, *equation.outvars]]
+    if inner := jaxprs.called(equation):
+        if determinants.is_slogdet(equation) and avals[0].ndim == 2 and avals[0].shape[0] <= determinants.LARGEST:
+            inner = jax.make_jaxpr(determinants.slogdet)(avals[0])
+        return _run(inner, operands)
+    small = all(0 < aval.size <= LARGEST and isinstance(aval.dtype, np.dtype) for aval in avals)
+    if small and equation.outvars and (rule := _rule(equation)):
+        split = rule(*(operand.entries() for operand in operands))
+        return [_Value(entries=entries) for entries in split] if several else _Value(entries=split)
+    if name == "reduce_sum" and avals[0].size and avals[0].dtype.kind == "f" and equation.params["axes"]:
+        return _Value(_folded(operands[0], equation.params["axes"]))
+    if (
+        jaxprs.squares(equation)
+        and operands[0].origin[0] == "abs"
+        and jnp.iscomplexobj(z := operands[0].origin[1].whole())
+    ):
+        return _Value(z.real * z.real + z.imag * z.imag)
+    whole = bind(equation, *(operand.whole() for operand in operands))
+    return list(map(_Value, whole)) if several else _Value(whole, origin=(name, *operands))
 
-    def read(atom: Any) -> _Value:
-        return _Value(atom.val) if isinstance(atom, Literal) else known[atom]
 
-    # A loop needs its arrays whole anyway, and splitting long ones around it takes XLA seconds to compile.
-    largest = 16 if any(equation.primitive.name == "while" for equation in jaxpr.eqns) else LARGEST
-    for equation in jaxpr.eqns:
-        operands = [read(atom) for atom in equation.invars]
-        avals: list[Any] = [atom.aval for atom in [*equation.invars, *equation.outvars]]
-        small = all(0 < aval.size <= largest and isinstance(aval.dtype, np.dtype) for aval in avals)
-        if equation.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            if _is_small_slogdet(equation):
-                inner = jax.make_jaxpr(determinants.slogdet)(avals[0])
-            results = _run(inner.jaxpr, inner.consts, operands)
-        elif small and equation.outvars and not any(v.bulk for v in operands) and (rule := _rule(equation)):
-            split = rule(*(operand.entries() for operand in operands))
-            results = [_Value(entries=e) for e in (split if equation.primitive.multiple_results else [split])]
-        else:
-            whole = _bind(equation, *(operand.whole() for operand in operands))
-            # The wide result of an operation that stayed whole, such as a network's layer, stays whole too.
-            wide = equation.primitive.name in ("dot_general", *_ELEMENTWISE)
-            wholes = whole if equation.primitive.multiple_results else [whole]
-            least = 8 if wide else LARGEST // 2 if any(operand.bulk for operand in operands) else LARGEST
-            results = [_Value(array, bulk=np.size(array) > least) for array in wholes]
-        known.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def _run(closed: Any, inputs: Sequence[_Value]) -> list[_Value]:
+    return jaxprs.interpret(closed.jaxpr, [*map(_Value, closed.consts), *inputs], _apply, _Value)
 
 
 def in_scalars(function: Callable[..., Tree], *args: Tree) -> tuple[list[Any], Tree]:
@@ -233,7 +226,7 @@ def in_scalars(function: Callable[..., Tree], *args: Tree) -> tuple[list[Any], T
     Returns the result's leaves, each as an array or as a flat list of its entries, and the result's shapes.
     """
     closed, output = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    results = _run(closed.jaxpr, closed.consts, [_Value(leaf) for leaf in jax.tree.leaves(args)])
+    results = _run(closed, [_Value(leaf) for leaf in jax.tree.leaves(args)])
     return [
         value.whole() if value._whole is not None else [entry.value() for entry in value.entries().flat]
         for value in results

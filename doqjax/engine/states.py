@@ -1,31 +1,19 @@
-"""States from an array, a memory map, many devices or a sampler, reached by a sample or by a full pass."""
+"""States from an array, a memory map, many devices or a sampler, checked and read in pieces."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
 
-from doqjax.engine.devices import gather
-from doqjax.engine.model import Layout
-from doqjax.engine.sampling import shuffle, with_rare_states
+from doqjax.checks import USE_FLOAT64
+from doqjax.engine.devices import gather, is_resident
+from doqjax.engine.hardware import compiled
+from doqjax.engine.layout import Layout
 from doqjax.problem import Problem
-from doqjax.trees import (
-    Tree,
-    array_library,
-    as_arrays,
-    describe,
-    held,
-    is_concrete,
-    is_split,
-    length,
-    readable,
-    take,
-    working_dtype,
-)
+from doqjax.trees import Tree, as_arrays, describe, is_concrete, length, readable, working_dtype
 
 CHUNK = 2**21
 """Numbers that are read from the host, or drawn from a sampler, at once."""
@@ -35,6 +23,8 @@ def as_states(states: Tree, name: str = "states") -> Tree:
     """A user's states as arrays of numbers. Nothing is copied."""
 
     def convert(leaf: Any) -> Any:
+        if np.ma.is_masked(leaf):
+            raise ValueError(f"the {name} have masked entries: drop their rows, or fill them with .filled(value)")
         leaf = leaf if isinstance(leaf, Array) or not is_concrete(leaf) else np.asarray(leaf)
         leaf = jnp.asarray(leaf) if isinstance(leaf, list) else leaf
         if not (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool):
@@ -44,27 +34,36 @@ def as_states(states: Tree, name: str = "states") -> Tree:
     return as_arrays(states, convert)
 
 
-def in_working_precision(states: Tree) -> Tree:
-    with np.errstate(over="ignore"):  # A number too large for float32 becomes infinite, and is then refused.
-        return jax.tree.map(lambda leaf: leaf.astype(working_dtype(leaf.dtype), copy=False), states)
+def _faults(problem: Problem | None, states: Tree, xp: Any) -> dict[str, Any]:
+    """For each complaint, a mask of the entries or rows that deserve it."""
+    leaves = jax.tree.leaves(states)
+    masks = {
+        f"holds NaN or infinity, or a number too large for {leaf.dtype}{' ' * at}": ~xp.isfinite(leaf)
+        for at, leaf in enumerate(leaves)
+    }
+    return masks | (problem.bind(problem.definition.check)(states) if problem and problem.definition.check else {})
+
+
+@compiled
+def _any_fault(problem: Problem | None, states: Tree) -> Array:
+    return jnp.stack([jnp.any(jnp.asarray(mask)) for mask in _faults(problem, states, jnp).values()]).any()
 
 
 def check_values(problem: Problem | None, states: Tree, first: int = 0, name: str = "states") -> None:
     """Refuse states that are not finite or that the problem complains of, naming the first such row."""
-    states = jax.tree.map(readable, states)
     if not is_concrete(states):
         return
-    faults = [
-        (f"holds NaN or infinity, or a number too large for {leaf.dtype}", ~finite)
-        for leaf in jax.tree.leaves(states)
-        if is_concrete(finite := array_library(leaf).isfinite(leaf)) and not finite.all()
-    ]
-    if problem and problem.definition.check:
-        faults += problem.bind(problem.definition.check)(states).items()
-    for complaint, mask in faults:
-        if is_concrete(found := array_library(mask).any(mask)) and found:
-            row = mask.reshape(len(mask), -1).any(1).argmax() if np.ndim(mask) else 0
-            raise ValueError(f"row {first + int(row)} of the {name} {complaint}")
+    if any(map(is_resident, jax.tree.leaves(states))):
+        try:
+            found = _any_fault(problem if problem and problem.definition.check else None, states)
+        except jax.errors.JAXTypeError:  # The problem's check is NumPy code.
+            found = np.True_
+        if not (is_concrete(found) and found):
+            return
+    for complaint, mask in _faults(problem, jax.tree.map(np.asarray, states), np).items():
+        if is_concrete(mask) and np.any(mask := np.asarray(mask)):
+            row = mask.reshape(len(mask), -1).any(1).argmax() if mask.ndim else 0
+            raise ValueError(f"row {first + int(row)} of the {name} {complaint.strip()}")
 
 
 def fit_shape(states: Tree, shape: tuple[int, ...] | None) -> Tree:
@@ -97,14 +96,8 @@ def check_weights(weights: Any, count: int) -> Any:
     return (weights / high).astype(working_dtype())
 
 
-class Draw(NamedTuple):
-    states: Tree
-    weights: Any
-    rows: Any  # Where they stand among all the states; None for a sampler.
-
-
 class States:
-    """A user's states, checked."""
+    """A user's states. Rows are converted to `layout`, which a model may change to the one that it was traced for."""
 
     def __init__(
         self,
@@ -122,12 +115,12 @@ class States:
             if weights is not None:
                 raise ValueError("weights need an array of states, and cannot be combined with a sampler")
             self.key = jax.random.key(0) if key is None else key
-            states = self._draw(0, 2)
+            states = self.draw(0, 2)
         self.data = self._shaped(states)
-        self.layout = Layout.of(self.data, 1)
+        self.given = Layout.of(self.data, 1)
+        self.layout = self.given.in_floats()
         self.count = (samples or 2**62) if self.sampler else length(self.data)
         self.weights = None if weights is None else check_weights(weights, self.count)
-        self.chunk = max(1, CHUNK // max(2, sum(self.layout.sizes)))
 
     def _shaped(self, states: Tree) -> Tree:
         states = as_states(states, self.name)
@@ -136,78 +129,72 @@ class States:
             raise ValueError(f"expected one or more {self.name} on axis 0, got shape {describe(states)}")
         return fit_shape(states, self.problem.definition.state_shape if self.problem else None)
 
-    def _draw(self, index: int, count: int) -> Tree:
+    def draw(self, index: int, count: int) -> Tree:
+        """Piece number `index` of a sampler's states."""
         assert self.sampler and self.key is not None
         states = self._shaped(self.sampler(jax.random.fold_in(self.key, index), count))
         if length(states) != count:
             raise ValueError(f"the sampler was asked for {count} states and returned {length(states)}")
         return states
 
-    def _checked(self, states: Tree, first: int = 0) -> Tree:
-        states = in_working_precision(states)
+    def converted(self, states: Tree) -> Tree:
+        leaves, structure = jax.tree.flatten(states)
+        pairs = zip(leaves, self.layout.leaves, strict=True)
+        return structure.unflatten(self._convert(leaf, like.dtype) for leaf, like in pairs)
+
+    def _convert(self, leaf: Any, dtype: np.dtype) -> Any:
+        if leaf.dtype == dtype:
+            return leaf
+        if leaf.dtype.kind == "c" != dtype.kind:
+            raise ValueError(f"this quantizer was made for real {self.name}, and these are complex")
+        leaf = leaf if is_resident(leaf) else np.asarray(leaf)
+        with np.errstate(over="ignore", invalid="ignore"):  # What is too large becomes infinite, and is then refused.
+            converted = leaf.astype(dtype)
+        if dtype.kind in "iub" and is_concrete(converted) and not np.array_equal(converted, leaf):
+            raise ValueError(f"the utility reads these {self.name} as {dtype}, which cannot hold them: {USE_FLOAT64}")
+        return converted
+
+    def pieces(self, numbers: int | None = None) -> Iterator[tuple[slice, Tree]]:
+        """All the states as they were given, in pieces that fit in memory."""
+        step = max(1, (numbers or CHUNK) // max(2, sum(self.layout.sizes)))
+        if not self.sampler and any(isinstance(leaf, Array) for leaf in jax.tree.leaves(self.data)):
+            step = self.count
+        for index, first in enumerate(range(0, self.count, step)):
+            rows = slice(first, min(first + step, self.count))
+            yield rows, self.draw(index + 1, rows.stop - first) if self.sampler else self._given(rows)
+
+    def chunks(self, numbers: int | None = None) -> Iterator[tuple[slice, Tree]]:
+        """The pieces, converted and checked."""
+        return ((rows, self.checked(piece, rows.start)) for rows, piece in self.pieces(numbers))
+
+    def checked(self, states: Tree, first: int) -> Tree:
+        states = self.converted(states)
         check_values(self.problem, states, first, self.name)
         return states
 
-    def chunks(self) -> Iterator[tuple[slice, Tree]]:
-        """All the states, checked, in pieces that fit in memory."""
-        on_host = array_library(self.data) is np
-        resident = all(isinstance(leaf, Array) for leaf in jax.tree.leaves(self.data))
-        step = self.count if not self.sampler and (resident or not on_host) else self.chunk
-        for index, first in enumerate(range(0, self.count, step)):
-            rows = slice(first, min(first + step, self.count))
-            yield (
-                rows,
-                self._checked(self._draw(index + 1, rows.stop - first), first) if self.sampler else self.part(rows),
-            )
+    def _given(self, rows: slice) -> Tree:
+        return (
+            self.data if rows.stop - rows.start == self.count else jax.tree.map(lambda x: readable(x)[rows], self.data)
+        )
 
     def part(self, rows: slice) -> Tree:
         """Some consecutive rows of an array of states, checked."""
-        whole = rows.stop - rows.start == self.count
-        return self._checked(self.data if whole else take(self.data, rows), rows.start)
+        return self.checked(self._given(rows), rows.start)
 
-    def matching(self, observations: "States") -> "States":
-        """`observations`, if they have a row for each of these states."""
-        if self.sampler or observations.sampler:
-            raise ValueError("observations need arrays that match row by row, not a sampler")
-        if observations.count != self.count:
-            raise ValueError(f"got {observations.count} observations for {self.count} states")
-        return observations
+    def rows(self, rows: Any) -> Tree:
+        """Any rows of an array of states."""
+        return self.converted(gather(self.data, rows))
+
+    def beside(self, other: "States") -> "States":
+        """`other`, if it has a row for each of these states."""
+        if self.sampler or other.sampler:
+            raise ValueError(f"{other.name} need arrays that match row by row, not a sampler")
+        if other.count != self.count:
+            raise ValueError(f"got {other.count} {other.name} for {self.count} states")
+        return other
 
     def check(self) -> None:
         """Check every state of an array. A sampler's states are checked as they are drawn."""
         if not self.sampler:
             for _ in self.chunks():
                 pass
-
-    def draw(self, count: int, seed: Any = 0, width: int | None = None) -> "Draw":
-        """`count` states, with weights that make them stand for all.
-
-        Any stretch of them is spread evenly over the states, however those are sorted. States are repeated
-        with weight 0 if there are fewer than `count`. With a `width`, each block that wide has its share of rare ones.
-        """
-        if self.sampler:
-            return Draw(self._checked(self._draw(0, count)), np.ones(count, working_dtype()), None)
-        xp, total = array_library(seed, self.weights), self.count
-        if count < total and self.weights is not None and not is_split(self.weights):
-            # Drawing in proportion to the weights cannot miss a few states that carry most of them.
-            edges = xp.cumsum(xp.asarray(held(self.weights)), dtype=float)
-            marks = (shuffle(count, count) + (seed % 997 + 0.5) / 997) / count * edges[-1]
-            rows = xp.minimum(xp.searchsorted(edges, marks), total - 1)
-            weights = gather(self.weights, rows)
-            weights = weights / held(weights)  # All 1, and still a function of the user's weights.
-        else:
-            rows = (shuffle(total, count) + (int(seed) if is_concrete(seed) else seed) % total) % total
-            weights = (np.arange(count) < total).astype(working_dtype())
-            leaves = [readable(leaf) for leaf in jax.tree.leaves(self.data)]
-            if width and xp is np and all(isinstance(leaf, np.ndarray) for leaf in leaves):
-                rows, weights = with_rare_states(leaves, rows, weights, width, self.chunk)
-            weights = weights if self.weights is None else weights * gather(self.weights, rows)
-        return Draw(in_working_precision(gather(self.data, rows)), weights, rows)
-
-    @property
-    def mesh(self) -> Mesh | None:
-        """The devices that the states are split over, along one axis. A mesh that the user has set allows no other."""
-        if not jax.sharding.get_abstract_mesh().empty:
-            return None
-        split = [leaf for leaf in jax.tree.leaves(self.data) if is_split(leaf)]
-        return Mesh(sorted(split[0].devices(), key=lambda device: device.id), ("states",)) if split else None

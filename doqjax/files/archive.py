@@ -1,6 +1,5 @@
 """Saves and loads quantizers. `docs/file-format.md` describes the file."""
 
-import dataclasses
 import json
 import zipfile
 import zlib
@@ -11,15 +10,17 @@ import jax
 import numpy as np
 
 from doqjax.encoders import BestUtility, Encoder, Nearest, Priced
-from doqjax.engine.goal import Goal
-from doqjax.engine.model import Layout
+from doqjax.engine.layout import Layout
 from doqjax.files.safety import PathLike, open_npz, replacing
+from doqjax.limits import Entropy, MeanCost
+from doqjax.links import Link, Noisy, Perfect
+from doqjax.objective import Objective
 from doqjax.problem import Problem
 from doqjax.problems.registry import BUILT_IN
 from doqjax.quantizer import Info, Quantizer
 from doqjax.trees import Tree, replace
 
-VERSION = 1
+VERSION = 2
 
 
 def save(quantizer: Quantizer, path: PathLike) -> None:
@@ -42,12 +43,13 @@ def save(quantizer: Quantizer, path: PathLike) -> None:
         arrays[name] = np.asarray(tree)
         return name
 
-    encoder, encoder_arrays = _describe_encoder(quantizer.encoder)
+    encoder, encoder_arrays = quantizer.encoder.saved()
     header = {
         "format": "doqjax",
         "version": VERSION,
         "decisions": pack(quantizer.decisions, "decisions"),
         "inputs": quantizer.inputs and pack(_blank(quantizer.inputs), "inputs"),
+        "link": pack(quantizer.link.matrix, "link"),
         "observes": quantizer.observes,
         "problem": _describe_problem(quantizer.problem, pack),
         "encoder": encoder | {"arrays": pack(encoder_arrays, "encoder")},
@@ -83,36 +85,14 @@ def _describe_problem(problem: Problem | None, pack: Callable[[Tree, str], Any])
     }
 
 
-def _describe_encoder(encoder: Any) -> tuple[dict[str, Any], dict[str, Tree]]:
-    if isinstance(encoder, BestUtility):
-        return {"kind": "best"}, {}
-    if isinstance(encoder, Nearest):
-        return {"kind": "nearest"}, {"centroids": encoder.centroids}
-    if isinstance(encoder, Priced):
-        goal = encoder.goal
-        own_cost = goal.cost is not None or encoder.lacks_cost
-        arrays = {name: getattr(encoder, name) for name in ("prices", "anchors", "costs", "limit")}
-        arrays |= {"unit": goal.unit, "link": goal.link, "price": goal.price}
-        return {"kind": "priced", "objective": goal.objective, "own_cost": own_cost}, arrays
-    module, name = encoder.module, type(encoder.module).__name__
-    built_in = type(module).__module__ == "doqjax.neural.modules"
-    shape = (
-        {"name": name, "outputs": module.outputs, "width": module.width, "depth": module.depth} if built_in else None
-    )
-    description = {"kind": "network", "module": shape, "reads_features": encoder.needs_model}
-    return description, {"params": encoder.params, "scaling": dataclasses.asdict(encoder.scaling)}
-
-
-def load(
-    path: PathLike, *, problem: Problem | None = None, module: Any = None, cost: Callable[..., Any] | None = None
-) -> Quantizer:
+def load(path: PathLike, *, problem: Problem | None = None, module: Any = None, cost: Any = None) -> Quantizer:
     """Read a saved quantizer. A file holds no code, so to encode it needs back whatever code was yours.
 
     Args:
         path: The file.
         problem: Your own problem. Without it the quantizer still decodes.
         module: Your own flax module.
-        cost: The cost of a `constraint`, if it depends on the state.
+        cost: The cost of a `constraint`, if it depends on the state. Several such costs go in a list, in order.
     """
     try:
         with open_npz(path) as archive:
@@ -127,11 +107,17 @@ def load(
         raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade doqjax")
 
     problem = problem or saved.problem
-    quantizer = replace(saved, problem=problem, decisions=Quantizer(problem, saved.decisions).decisions)
-    if cost is not None and isinstance(encoder := quantizer.encoder, Priced) and encoder.lacks_cost:
+    quantizer = replace(saved, problem=problem, code=Quantizer(problem, saved.decisions).code)
+    if cost is not None and isinstance(encoder := quantizer.encoder, Priced) and (lacking := encoder.lacks_costs):
+        costs, limits = cost if isinstance(cost, list | tuple) else [cost], list(encoder.objective.limits)
+        if len(costs) != len(lacking):
+            raise ValueError(f"{path} needs {len(lacking)} costs that read the state, and got {len(costs)}")
         assert quantizer.inputs
-        goal = replace(encoder.goal, cost=quantizer.model(quantizer.inputs).measure(cost, "cost"))
-        quantizer = replace(quantizer, encoder=replace(encoder, goal=goal, lacks_cost=False))
+        for at, function in zip(lacking, costs, strict=True):
+            limits[at] = replace(limits[at], cost=quantizer.model(quantizer.inputs).measure(function, "cost"))
+        quantizer = replace(
+            quantizer, encoder=replace(encoder, objective=replace(encoder.objective, limits=tuple(limits)))
+        )
     return quantizer
 
 
@@ -149,20 +135,48 @@ def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer:
         problem = BUILT_IN[described["name"]](**described["arguments"], **unpack(described["params"]))
         if described["members"]:
             problem = problem.restrict(unpack(described["members"]))
-    encoder = _build_encoder(header["encoder"], unpack(header["encoder"]["arrays"]), module)
+    described, arrays = header["encoder"], unpack(header["encoder"]["arrays"])
+    if header["version"] == 1:
+        described, arrays, link = _from_version_1(described, arrays)
+    else:
+        link = unpack(header["link"])
     return replace(
-        Quantizer(problem, unpack(header["decisions"]), encoder=encoder),
+        Quantizer(problem, unpack(header["decisions"]), encoder=_build_encoder(described, arrays, module)),
+        link=_link(link),
         info=header["info"] and Info(**unpack(header["info"])),
         inputs=header["inputs"] and Layout.of(unpack(header["inputs"]), 1),
         observes=header["observes"],
     )
 
 
+def _from_version_1(described: dict[str, Any], arrays: dict[str, Tree]) -> tuple[dict[str, Any], dict[str, Tree], Any]:
+    """An encoder and the link, from a file that had room for one limit, and kept a link only in a priced encoder."""
+    if described["kind"] != "priced":
+        return described, arrays, None
+    limits = (
+        []
+        if arrays["limit"] is None
+        else [{"limit": arrays["limit"], "price": arrays["price"], "table": arrays["costs"]}]
+    )
+    return described | {"optimum_is": None}, arrays | {"tolls": arrays["prices"], "limits": limits}, arrays["link"]
+
+
+def _link(matrix: Any) -> Link:
+    return Perfect() if matrix is None else Noisy(matrix)
+
+
 def _build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: Any) -> Encoder:
     kind = description["kind"]
     if kind == "priced":
-        goal = Goal(description["objective"], arrays.pop("unit"), arrays.pop("link"), None, arrays.pop("price"))
-        return Priced(goal, **arrays, lacks_cost=description["own_cost"])
+        costs = sum("table" in limit for limit in arrays["limits"])
+        limits = tuple(
+            MeanCost(cost=None, name="constraint" if costs == 1 else f"constraint[{at}]", **limit)
+            if "table" in limit
+            else Entropy(**limit)
+            for at, limit in enumerate(arrays["limits"])
+        )
+        objective = Objective(description["objective"], arrays["unit"], _link(arrays["link"]), limits)
+        return Priced(objective, arrays["tolls"], arrays["anchors"], description["optimum_is"])
     if kind != "network":
         return {"best": BestUtility, "nearest": Nearest}[kind](**arrays)
     from doqjax.neural.modules import Gated, Learned, Logistic, Scaling  # flax is slow to import.

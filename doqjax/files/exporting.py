@@ -10,8 +10,8 @@ import pandas
 import scipy.io
 
 from doqjax.encoders import encode_block
-from doqjax.engine.blocks import states_last
-from doqjax.engine.model import Layout
+from doqjax.engine.layout import Layout
+from doqjax.engine.scoring import states_last
 from doqjax.engine.states import as_states
 from doqjax.files.safety import PathLike, replacing
 from doqjax.quantizer import Quantizer
@@ -61,13 +61,13 @@ def _write_csv(file: IO[bytes], parts: dict[str, np.ndarray]) -> None:
 
 
 def _encoder(quantizer: Quantizer, state: Tree | None) -> bytearray:
-    layout = quantizer.inputs if state is None else Layout.of(as_states(state))
+    layout = quantizer.inputs if state is None else Layout.of(as_states(state)).in_floats()
     if layout is None:
         raise ValueError("this quantizer has seen no states: pass an example of one as state=")
     model = quantizer.model(layout) if quantizer.encoder.needs_model else None
-    if model and model.trace.black_box:
+    if model and model.traits.black_box:
         raise ValueError("an encoder that calls a black box cannot be exported; export learn(quantizer, states)")
-    shared = (quantizer.encoder, model, quantizer.codebook)
+    shared = (quantizer.encoder, model, quantizer.code)
     (count,) = jax.export.symbolic_shape("n")
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), layout.tree)
     encode = jax.jit(lambda states: encode_block(shared, states_last(states)))

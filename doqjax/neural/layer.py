@@ -8,15 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from doqjax.checks import check_positive
-from doqjax.engine.model import Layout, Model, model_of
+from doqjax.engine.layout import Layout
+from doqjax.engine.model import Model, model_of
 from doqjax.problem import Problem
-from doqjax.quantizer import Quantizer
+from doqjax.quantizer import Quantizer, batch_shape
 from doqjax.spaces import stacked
 from doqjax.trees import Tree
 
 
 class QuantizerLayer(nn.Module):
-    """Each input, on axis 0, picks among trainable decisions by their utility.
+    """Each input, along any leading axes, picks among trainable decisions by their utility.
 
     Attributes:
         problem: The utility and its space. Decisions are projected onto it in every call.
@@ -44,21 +45,29 @@ class QuantizerLayer(nn.Module):
         return jax.vmap(self.problem.space.project)(self.layout.unravel(self.codebook * self.unit))
 
     def _scores(self, states: Tree) -> tuple[Model, Array]:
-        model, decisions = model_of(self.problem, Layout.of(states, 1)), self.decisions()
-        return model, jax.vmap(lambda g: jax.vmap(model.score, (0, None))(decisions, model.features(g)))(states)
+        decisions = self.decisions()
+        axes = len(batch_shape(self.problem, decisions, states))
+        model = model_of(self.problem, Layout.of(states, axes))
+
+        def scores(g: Tree) -> Array:
+            return jax.vmap(model.plain_score, (0, None))(decisions, model.features(g))
+
+        for _ in range(axes):
+            scores = jax.vmap(scores)
+        return model, scores(states)
 
     def weights(self, inputs: Tree) -> Array:
-        """Shape (n, M): each decision's share in each input."""
+        """Shape (..., M): each decision's share in each input."""
         model, scores = self._scores(inputs)
-        if model.trace.log:
-            scores = jnp.exp(scores - lax.stop_gradient(jnp.nan_to_num(scores.max(1, keepdims=True))))
+        if model.traits.log:
+            scores = jnp.exp(scores - lax.stop_gradient(jnp.nan_to_num(scores.max(-1, keepdims=True))))
         scores = jnp.where(jnp.isnan(scores), jnp.nanmin(lax.stop_gradient(scores)), scores)
-        gaps = scores - scores.max(1, keepdims=True)
-        spread = -gaps.min(1, keepdims=True)
+        gaps = scores - scores.max(-1, keepdims=True)
+        spread = -gaps.min(-1, keepdims=True)
         soft = jax.nn.softmax(gaps / (self.temperature * jnp.where(spread > 0, spread, 1)))
         if not self.straight_through:
             return soft
-        return jax.nn.one_hot(scores.argmax(1), scores.shape[1]) + (soft - lax.stop_gradient(soft))
+        return jax.nn.one_hot(scores.argmax(-1), scores.shape[-1]) + (soft - lax.stop_gradient(soft))
 
     def __call__(self, inputs: Tree) -> Tree:
         """Each input's decision: the chosen one, or when soft a weighted mean."""
@@ -66,9 +75,9 @@ class QuantizerLayer(nn.Module):
         return jax.tree.map(lambda leaf: jnp.tensordot(weights, leaf, 1, precision="highest"), self.decisions())
 
     def utility(self, inputs: Tree, states: Tree) -> Array:
-        """Shape (n,): the utility on the true `states` of what `inputs` choose, averaged by `weights`."""
+        """For each input, the utility on the true `states` of what `inputs` choose, averaged by `weights`."""
         model, scores = self._scores(states)
-        return (self.weights(inputs) * model.utility(scores)).sum(1)
+        return (self.weights(inputs) * model.utility(scores)).sum(-1)
 
     @nn.nowrap
     def quantizer(self, variables: Any) -> Quantizer:

@@ -8,13 +8,14 @@ from jax import Array
 
 from doqjax.encoders import BestUtility
 from doqjax.engine.black_box import reporting
-from doqjax.engine.blocks import fenced, per_state, table
 from doqjax.engine.devices import gather, map_states
 from doqjax.engine.model import Model
+from doqjax.engine.scoring import per_state, table
 from doqjax.engine.states import States, as_states, check_values
 from doqjax.neural.modules import Learned, Scaling, as_network, default_module, flatten
 from doqjax.neural.training import CHOOSING, Adam, Trainer, initialize, train
 from doqjax.quantizer import Quantizer
+from doqjax.solvers.drawing import some
 from doqjax.solvers.noise import seed_of
 from doqjax.trees import Tree, is_concrete, replace, working_dtype
 
@@ -59,9 +60,8 @@ def learn(
         raise ValueError("labels and utilities need an array of states that they match row by row")
     size, seed = len(quantizer), seed_of(key)
     source = quantizer.inputs_from(states, key=key, samples=2**17)
-    source.check()
     count = min(source.count, 2**20, max(2**15, TABLE // size))
-    sample, _, drawn = source.draw(count)
+    sample, drawn = some(source, count)
 
     from_features = not given and isinstance(quantizer.encoder, BestUtility)
     if from_features:
@@ -70,7 +70,7 @@ def learn(
             regrets, features = _from_problem(quantizer, quantizer.model(source.layout), sample)
         from_features = quantizer.problem.definition.features is not None
     elif not given:
-        regrets = _from_labels(quantizer.cells(sample), size, count)
+        regrets = _from_labels(quantizer.cells(source, sample), size, count)
     elif utilities is None:
         regrets = _from_labels(labels, size, source.count)
     else:
@@ -102,16 +102,17 @@ def soften(utilities: np.ndarray) -> np.ndarray:
 
 def _scores(shared: tuple[Model, Tree], block: Tree) -> tuple[Array, Tree]:
     model, decisions = shared
-    features = per_state(model.features, block)
-    return fenced(lambda x, f: table(model.score, x, f), decisions, features), features
+    return table(model.pairs, model.decision.ravel(decisions), per_state(model.prepare, block)), per_state(
+        model.features, block
+    )
 
 
 def _from_problem(quantizer: Quantizer, model: Model, states: Tree) -> tuple[np.ndarray, Tree]:
-    block = max(64, model.block * 8 // max(8, len(quantizer)))
-    scores, features = jax.device_get(map_states(_scores, block, (model, quantizer.decisions), states))
+    block = model.block(len(quantizer), dense=True)
+    scores, features = jax.device_get(map_states((model, quantizer.decisions), states, function=_scores, block=block))
     if np.isnan(scores).all(1).any():
         raise ValueError("the utility of every decision is NaN for some of the states")
-    if model.trace.log:
+    if model.traits.log:
         scores = np.exp(scores - np.nan_to_num(np.fmax.reduce(scores, 1, keepdims=True), neginf=0))
     return scores, features
 

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from doqjax.encoders import Codebook
-from doqjax.engine.blocks import per_state, states_first, tiling
-from doqjax.engine.model import Layout, Model
+from doqjax.codes import Code
+from doqjax.engine.hardware import hardware
+from doqjax.engine.layout import Layout
+from doqjax.engine.model import Model
+from doqjax.engine.scoring import per_state, states_first
 from doqjax.spaces import power
 from doqjax.trees import Tree, array_library, pytree, static, working_dtype
 
@@ -171,16 +173,19 @@ class Learned:
         network = None if module is None else as_network(module, len(scaling.centre))[0]
         vars(self).update(params=params, scaling=scaling, network=network, needs_model=needs_model)
 
-    @property
-    def module(self) -> nn.Module | None:
-        """The linen module, if there is one. A file names it where it is built in."""
-        return self.network if isinstance(self.network, nn.Module) else None
+    def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
+        network, shape = self.network, None
+        if type(network) in (Gated, Logistic):
+            shape = {"name": type(network).__name__} | {
+                name: getattr(network, name) for name in ("outputs", "width", "depth")
+            }
+        description = {"kind": "network", "module": shape, "reads_features": self.needs_model}
+        return description, {"params": self.params, "scaling": dataclasses.asdict(self.scaling)}
 
-    @property
-    def block(self) -> int:
-        return tiling().values // 512
+    def shape(self, model: Model, size: int) -> tuple[int, int]:
+        return size, hardware().values // 512
 
-    def cells(self, model: Model, codebook: Codebook, block: Tree) -> Array:
+    def cells(self, model: Model, code: Code, block: Tree) -> Array:
         if self.network is None:
             raise ValueError("this quantizer was loaded without its network: use load(path, module=...)")
         rows = flatten(states_first(per_state(model.features, block) if self.needs_model else block))

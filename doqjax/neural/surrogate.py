@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from doqjax.engine.model import Layout
+from doqjax.engine.layout import Layout
 from doqjax.engine.states import States
 from doqjax.neural.modules import Scaling, apply, default_module, flatten
 from doqjax.neural.training import FITTING, Adam, Trainer, initialize, train

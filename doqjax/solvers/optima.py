@@ -1,6 +1,7 @@
-"""Each state's best decision and U(g): by the closed form, over a finite set, or by search."""
+"""Each state's best decision and U(g): given, by the closed form, over a finite set, or by a quick search."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,186 +9,193 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from doqjax.engine.blocks import choose, per_state, per_state_fenced, pick, put, spread, states_last
-from doqjax.engine.model import Model
+from doqjax.engine.hardware import Count, compiled, count, hardware, repeat
+from doqjax.engine.model import Flat, Model
+from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, pick, put, spread, states_last
+from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
-from doqjax.trees import Tree, array_library, is_concrete, length, pytree, replace, static
+from doqjax.solvers.ascent import Columns
+from doqjax.trees import Scalar, Tree, array_library, length, pytree, replace, static
+
+ANCHORS, STEPS = 1024, 100
+"""Starting points, and steps from the best of them, where U(g) is to be reported."""
+BLACK_BOX_ANCHORS, BLACK_BOX_STEPS = 32, 20
+"""The same where each score is a call of Python code."""
 
 
 class Optima(NamedTuple):
-    features: Tree
-    decisions: Array  # Flat, one column for each state.
-    best: Array  # Their scores.
+    prepared: Tree
+    decisions: Columns  # Flat, one column for each state.
+    best: PerState  # Their scores.
+    start: PerState | None = None  # The scores that a numerical search started from.
 
 
 @pytree
 class Search:
-    """Where the search for a state's optimum starts, and how hard it tries."""
+    """How optima are found."""
 
-    anchors: Array | None  # Flat decisions in rows: the members of a finite set, or starting points.
-    unit: Array | None
-    steps: Any
-    seed: Any
-    kind: str = static()  # "closed", "finite" or "numerical".
-    valued: bool = static(default=False)  # The closed form gives U(g), and the search only the decision.
+    kind: str = static()  # "given", "closed", "finite" or "numerical".
+    anchors: Rows | None = None  # The members of a finite set, or starting points.
+    unit: Flat | None = None  # The scale of each coordinate.
+    steps: Count = 0
+    seed: Scalar = 0
 
-
-def solve(model: Model, search: Search, block: Tree) -> Optima:
-    """The optima of a block of states."""
-    features = per_state_fenced(model.features, block)
-    if search.kind == "closed":
-        decisions = per_state_fenced(lambda g: model.trace.decision.ravel(model.closed_form(g)), block)
-        return Optima(features, decisions, per_state_fenced(model.flat_score, decisions, features))
-
-    start = choose(model.flat_score, search.anchors, features, tile=model.tile)
-    decisions, best = spread(search.anchors, start.cells), start.best
-    if search.kind == "numerical":
-        assert search.unit is not None
-        project = functools.partial(per_state_fenced, model.project)
-        if model.trace.differentiable:
-            both = functools.partial(per_state, jax.value_and_grad(model.flat_score))
-            decisions, best = ascent.ascend(lambda z: both(z, features), project, decisions, search.unit, search.steps)
-        if not model.trace.smooth:
-            value = functools.partial(per_state, model.flat_score)
-            decisions, best = ascent.wander(
-                lambda z: value(z, features), project, decisions, search.unit, search.steps, search.seed
-            )
-        best = jnp.maximum(best, start.best)
-    if search.valued:
-        best = per_state(model.closed_form, block)
-    return Optima(features, decisions, jnp.where(start.cells < 0, jnp.nan, best))
+    def is_exact(self, model: Model) -> bool:
+        return self.kind != "numerical" or model.optimum_is == "value"
 
 
-def optimal_scores(model: Model, search: Search, block: Tree, found: Array | None) -> Array:
-    """The scores of U(g) in a form that can be differentiated, given the decisions that `solve` found.
+class Effort(NamedTuple):
+    """Which blocks to solve. Those after the first `thorough` only take the best of the anchors."""
 
-    By the envelope theorem a searched optimum need only follow the space's boundary.
-    """
-
-    def one(g: Tree, z: Any) -> Array:
-        if search.valued:
-            return model.closed_form(g)
-        features = model.features(g)
-        if search.kind == "closed":
-            return model.score(model.closed_form(g), features)
-        z = lax.stop_gradient(z)
-        if search.kind == "numerical" and search.unit is not None and model.trace.differentiable:
-            # From just outside, the projection moves with the constraints that bind.
-            unit = search.unit[:, 0]
-            slope = ascent.tame(jax.grad(model.flat_score)(z, features) * unit, 1e30)
-            outside = lax.stop_gradient(z + 1e-2 * unit * slope / ascent.steepness(slope))
-            moved = model.project(outside)
-            follow, across = moved - lax.stop_gradient(moved), lax.stop_gradient(moved)
-            # At a kink the two sides count in the proportion that cancels their slopes.
-            ahead, back = (
-                lax.stop_gradient(jax.grad(model.flat_score)(at, features) @ (across - z)) for at in (z, across)
-            )
-            share = jnp.where((ahead > 0) & (back < 0), ahead / (ahead - back), 0)
-            near, far = (model.flat_score(at + follow, features) for at in (z, jnp.where(share > 0, across, z)))
-            return near + share * (far - near - lax.stop_gradient(far - near))
-        if search.kind == "finite":
-            z = model.project(z)
-        return model.flat_score(z, features)
-
-    return jax.vmap(one, -1)(block, found)
+    blocks: Count
+    thorough: Scalar
+    anchors: Scalar = np.int32(ANCHORS)  # The most starting points to try.
 
 
-@jax.jit
-def solve_blocks(model: Model, search: Search, blocks: Tree, thorough: Any, count: Any) -> Optima:
-    """The optima of the first `count` blocks; those after the first `thorough` get their best anchor only.
+def in_units(model: Model, unit: Flat, prepared: Tree) -> tuple[Callable[..., Any], ...]:
+    """The score, the score with its gradient, and the projection, for one column in `unit`s for each state."""
 
-    Each leaf of `blocks` has shape (blocks, states, ...).
-    """
+    def score(z: Flat, prepared: Tree) -> Array:
+        return model.score(z * unit, prepared)
+
+    return (
+        lambda z: per_state(score, z, prepared),
+        lambda z: per_state(jax.value_and_grad(score), z, prepared),
+        functools.partial(per_state_fenced, lambda z: model.project(z * unit) / unit),
+    )
+
+
+def solve(
+    model: Model, search: Search, block: Tree, given: Columns | None, thorough: Scalar = True, anchors: Scalar = ANCHORS
+) -> Optima:
+    """The optima of a block of states. A numerical search starts from the `given` decisions that are not NaN."""
+    prepared = per_state_fenced(model.prepare, block)
+    if search.anchors is None:
+        decisions = per_state_fenced(model.closed_form, block) if given is None else given
+        return Optima(prepared, decisions, per_state_fenced(model.score, decisions, prepared))
+    if search.unit is None:
+        cells, best, _ = choose(model.pairs, search.anchors, prepared)
+        return Optima(prepared, spread(search.anchors, cells), jnp.where(cells < 0, jnp.nan, best))
+
+    used = jnp.minimum(anchors, len(search.anchors))
+    start = choose(
+        model.pairs, search.anchors, prepared, jnp.where(jnp.arange(len(search.anchors)) < used, 0, jnp.nan), used=used
+    )
+    score, with_gradient, project = in_units(model, search.unit, prepared)
+    z, best = spread(search.anchors, start.cells), jnp.where(start.cells < 0, jnp.nan, start.best)
+    z = (z if given is None else jnp.where(jnp.isnan(given), z, given)) / search.unit[:, None]
+    if model.traits.differentiable:
+        z, found = ascent.ascend(with_gradient, project, z, search.steps, thorough)
+        best = jnp.where(thorough, jnp.where(found > -jnp.inf, found, best), best)
+    elif given is not None:
+        best = score(z)
+    if not model.traits.smooth:
+        z, best = ascent.wander_alone(score, project, (z, best), search.steps, search.seed, thorough)
+    if model.optimum_is == "value":
+        return Optima(prepared, z * search.unit[:, None], per_state(model.closed_form, block))
+    return Optima(prepared, z * search.unit[:, None], best, start.best)
+
+
+@compiled
+def solve_blocks(model: Model, search: Search, blocks: Tree, given: Array | None, effort: Effort) -> Optima:
+    """The optima of several blocks. The leaves of `blocks` and `given` have shape (blocks, states, ...)."""
 
     @jax.jit
     def one(index: Array) -> Optima:
-        block = states_last(pick(blocks, index))
-        return solve(model, replace(search, steps=jnp.where(index < thorough, search.steps, 0)), block)
+        return solve(model, search, *states_last(pick((blocks, given), index)), index < effort.thorough, effort.anchors)
 
-    def fill(index: Array, optima: Optima) -> Optima:
-        return put(optima, one(index), index)
-
-    total = length(blocks)
-    empty = jax.tree.map(lambda s: jnp.zeros((total, *s.shape), s.dtype), one.eval_shape(jnp.asarray(count)))
-    return lax.fori_loop(0, count, fill, empty)
+    empty = jax.tree.map(lambda s: jnp.zeros((length(blocks), *s.shape), s.dtype), one.eval_shape(jnp.zeros((), int)))
+    return repeat(effort.blocks, lambda index, optima: put(optima, one(jnp.asarray(index, int)), index), empty)
 
 
-def plan_search(
-    model: Model, members: Tree | None, blocks: Tree, seed: Any, steps: int = 100, starts: int = 1024
+def first_blocks(blocks: int, of: int) -> Effort:
+    """Solve so many blocks. An accelerator takes all of them, which spares it a program."""
+    return Effort(count(of if hardware().accelerator else blocks), np.int32(blocks))
+
+
+def exact_search(model: Model, members: Tree | None, given: bool) -> Search | None:
+    """The way to the optima, if there is one that needs no starting points."""
+    if members is not None and not given:
+        return Search("finite", model.decision.ravel(members, array_library(members)))
+    return Search("given" if given else "closed") if given or model.optimum_is == "decision" else None
+
+
+def numerical_search(
+    model: Model, blocks: Tree, seed: Scalar, *, starts: Array | None = None, steps: int = STEPS, anchors: int = ANCHORS
 ) -> Search:
-    """Decide how to find optima. A numerical search starts from the optima of the first block's states."""
-    layout = model.trace.decision
-    if members is not None:
-        return Search(layout.ravel(members), None, 0, seed, "finite")
-    closed = Search(None, None, 0, seed, "closed")
-    returns = model.trace.optimum_returns
-    if returns == "decision":
-        return closed
-    if model.trace.black_box:
-        steps, starts = 20, 32
-    anchors, unit = random_decisions(model, seed, starts)
-    search = Search(anchors, unit, 2 * steps, seed, "numerical", returns == "value")
-    pilot = solve_blocks(model, search, blocks, 1, 1)
-    xp = array_library(pilot)
-    if returns == "either" and is_concrete(pilot):
-        # One number could be the decision or its utility. Whichever the search confirms is meant.
-        searched = xp.asarray(pilot.best)[0]
-        readings = [solve_blocks(model, kind, blocks, 0, 1).best for kind in (closed, replace(search, valued=True))]
-        errors = [xp.nanmedian(abs(xp.asarray(best)[0] - searched)) for best in readings]
-        if errors[0] <= errors[1]:
-            return closed
-        search = replace(search, valued=True)
-    # Some random anchors stay, for states that are unlike any in the first block.
-    wanted = len(anchors) - len(anchors) // (2 if len(anchors) > 512 else 8)
-    found = xp.asarray(pilot.decisions)[0].T
-    found = found[:: max(1, len(found) // wanted)][:wanted]  # Spread out, since a block starts with its rare states.
-    found = xp.concatenate([found, xp.asarray(anchors)])[: len(anchors)]
-    return replace(search, anchors=found, steps=steps)
+    """A search that starts from the optima of the first block's states, which in turn start from random decisions."""
+    if model.traits.black_box:
+        steps, anchors = BLACK_BOX_STEPS, BLACK_BOX_ANCHORS
+    random, unit = random_decisions(model, blocks, seed, amount=anchors)
+    search = Search("numerical", random, unit, count(steps), seed)
+    longer = search if hardware().accelerator else replace(search, steps=count(2 * steps))
+    found = solve_blocks(model, longer, blocks, starts, first_blocks(1, length(blocks))).decisions
+    # Every fourth anchor stays random, for states that are unlike any in the first block.
+    xp, rows = array_library(found, random), np.arange(anchors)
+    mixed = xp.where((rows % 4 == 3)[:, None], xp.asarray(random), xp.asarray(found)[0].T[rows % found.shape[-1]])
+    return replace(search, anchors=mixed)
 
 
-def search_hard(model: Model, search: Search, blocks: Tree, known: Array) -> tuple[Array, Array]:
-    """Decisions and scores for all the blocks' states, the best of several starts. One is from `known` rows."""
-    assert search.anchors is not None
-    count, anchors = length(blocks), search.anchors
-    xp = array_library(model, search, blocks, known)
-    rows = np.arange(len(anchors))
-    starts = [xp.asarray(anchors)]
-    if search.kind == "numerical":
-        # Each start is the best of a different few anchors, so that they reach different local optima.
-        starts += [xp.asarray(known)[rows % len(known)]]
-        groups = [rows % 32, -1 - rows % (len(rows) // 4), len(rows) // 2 + rows % (len(rows) // 4)]
-        starts += [starts[0][group] for group in groups if not model.trace.black_box]
-
-    def run(anchors: Array) -> tuple[Any, Any]:
-        optima = solve_blocks(model, replace(search, anchors=anchors), blocks, count, count)
-        return optima.decisions, optima.best
-
-    if xp is np and is_concrete(first := run(starts[0])):
-        decisions, best = map(np.stack, zip(first, *map(run, starts[1:]), strict=True))
-    else:
-        xp, (decisions, best) = jnp, lax.map(run, jnp.stack(starts))
-    winner = xp.where(xp.isnan(best), -np.inf, best).argmax(0)
-    decisions = xp.take_along_axis(decisions, winner[None, :, None], 0)[0]
-    return xp.concatenate(list(decisions), -1), xp.take_along_axis(best, winner[None], 0).ravel()
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def random_decisions(model: Model, seed: Any, count: int) -> tuple[Array, Array]:
-    """Flat decisions in rows, and the typical distance between them along each coordinate."""
-    keys = jax.random.wrap_key_data(noise.bits(seed, (count, 2)), impl="threefry2x32")
+@compiled
+def random_decisions(model: Model, blocks: Tree, seed: Scalar, *, amount: int) -> tuple[Rows, Flat]:
+    """Flat decisions, and the typical distance between them along each coordinate."""
+    keys = jax.random.wrap_key_data(noise.bits(seed, (amount, 2)), impl="threefry2x32")
     decisions = jax.vmap(model.sample)(keys)
     gaps = abs(decisions[1:] - decisions[:-1])
     apart = gaps > 1e-5 * abs(decisions[1:])
     # A geometric mean, since an unbounded space draws from many orders of magnitude.
     logs = by_group(model, jnp.log(jnp.where(apart, gaps, 1)).sum(0)) / by_group(model, apart.sum(0) + 1e-9)
-    return decisions, jnp.exp(logs)[:, None]
+    # In such a space, the states' own numbers are the only hint of where a narrow peak lies.
+    states = model.state.ravel(pick(blocks, 0))
+    hints = states[np.arange(amount) % len(states)][:, np.arange(model.dimension) % states.shape[1]]
+    mixed = jnp.where((np.arange(amount) % 3 == 2)[:, None], jax.vmap(model.project)(hints), decisions)
+    return mixed, power_of_two(jnp.exp(logs))
 
 
-def by_group(model: Model, values: Array) -> Array:
+def power_of_two(scale: Array) -> Array:
+    """A unit near `scale` by which numbers divide without rounding."""
+    limits = jnp.finfo(scale.dtype)
+    whole = np.dtype(f"int{limits.bits}")
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(scale * 2**0.5, whole) & -(1 << limits.nmant), scale.dtype)
+
+
+def by_group(model: Model, values: Flat) -> Flat:
     """Average a value for each coordinate over the coordinates that must share a step size."""
-    groups = np.array(model.trace.groups)
+    groups = np.array(model.traits.groups)
     if len(set(groups)) == len(groups):
         return values
-    if len(set(groups)) == 1:
-        return jnp.broadcast_to(values.mean(), values.shape)
-    return jax.ops.segment_sum(values, groups, len(groups))[groups] / np.bincount(groups)[groups]
+    together = groups == groups[:, None]
+    return jnp.where(together, values, 0).sum(1) / together.sum(1)
+
+
+def optimal_scores(model: Model, search: Search, block: Tree, found: Columns | None) -> PerState:
+    """The scores of U(g) in a form that can be differentiated, given the decisions that `solve` found.
+
+    By the envelope theorem an optimum need only follow the space's boundary.
+    """
+
+    def one(g: Tree, z: Any) -> Array:
+        if model.optimum_is == "value":
+            return model.closed_form(g)
+        features = model.features(g)
+
+        def score(z: Flat) -> Array:
+            return model.plain_score(model.decision.unravel(z), features)
+
+        if search.kind == "closed":
+            return score(model.closed_form(g))
+        z = lax.stop_gradient(z)
+        if not model.traits.differentiable:
+            return score(model.project(z))
+        # From just outside, the projection moves with the constraints that bind.
+        unit = abs(z).max() + 1e-30 if search.unit is None else search.unit
+        slope = finite(jax.grad(score)(z) * unit)
+        moved = model.project(lax.stop_gradient(z + 1e-2 * unit * slope / ascent.steepness(slope)))
+        follow, across = moved - lax.stop_gradient(moved), lax.stop_gradient(moved)
+        # At a kink the two sides count in the proportion that cancels their slopes.
+        ahead, back = (lax.stop_gradient(jax.grad(score)(at) @ (across - z)) for at in (z, across))
+        share = jnp.where((ahead > 0) & (back < 0), ahead / (ahead - back), 0)
+        near, far = (score(at + follow) for at in (z, jnp.where(share > 0, across, z)))
+        return near + share * (far - near - lax.stop_gradient(far - near))
+
+    return jax.vmap(one, -1)(block, found)

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from doqjax.engine.blocks import pick, states_last
-from doqjax.engine.goal import WORST
+from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
-from doqjax.solvers.improving import radius_of
-from doqjax.solvers.job import Job
+from doqjax.engine.scoring import Rows, pick, states_last
+from doqjax.objective import WORST
+from doqjax.solvers.cells import radius_of
 from doqjax.solvers.optima import optimal_scores
+from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Tree
 
 LARGEST = 4096
@@ -27,49 +28,48 @@ class Inputs(NamedTuple):
     """What a derivative may be taken by."""
 
     model: Model
-    states: Tree  # As `Job.states`.
+    states: Tree  # The working set's, with shape (blocks, states, ...).
     weights: Array
 
 
 @jax.custom_jvp
-def attach(job: Job, decisions: Array, loss: Array, inputs: Inputs) -> Array:
-    """`decisions`, the used columns of a solver's result, as a differentiable function of `inputs`."""
+def attach(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs) -> Array:
+    """`decisions`, the used rows of a solver's result, as a differentiable function of `inputs`."""
     return decisions
 
 
 @attach.defjvp
 def _attach_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    job, decisions, loss, inputs = primals
+    work, decisions, loss, inputs = primals
     if decisions.size > LARGEST:
         raise ValueError(f"doqjax cannot differentiate a design of {decisions.size} numbers, only {LARGEST}")
-    return decisions, _movement(job, decisions, loss, inputs, tangents[3])
+    return decisions, _movement(work, decisions, loss, inputs, tangents[3])
 
 
-@jax.jit
-def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: Inputs) -> Array:
-    dim, size = decisions.shape
-    unit = job.unit[:, 0]
-    z = decisions.T / unit
-    reach = 0.04 * jnp.minimum(radius_of(job, decisions), 1)[:, None, None]
+@compiled
+def _movement(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs, tangent: Inputs) -> Array:
+    (size, dim), unit = decisions.shape, work.unit
+    z = decisions / unit
+    reach = 0.04 * jnp.minimum(radius_of(work, z), 1)[:, None, None]
     probes = reach * jnp.stack([jnp.eye(dim), -jnp.eye(dim)])[:, None]
     temperature = jnp.maximum(0.15 * loss, 1e-12)
-    blocks = jnp.arange(min(job.blocks, max(4, 2**26 // (size * dim * dim * job.width))))
+    blocks = jnp.arange(min(work.blocks, max(4, 2**26 // (size * dim * dim * work.width))))
 
     def measure(z: Array, inputs: Inputs, index: Array) -> tuple[Array, Array, Array]:
         """Each state's weight, its shares in the cells, and each decision's slopes at it."""
         model, block = inputs.model, states_last(pick(inputs.states, index))
-        best = pick(job.rows.best, index)
-        if job.goal.objective != "mean":
-            moving = optimal_scores(model, job.search, block, pick(job.optima, index))
+        best = pick(work.rows.best, index)
+        if work.objective.kind != "mean":
+            moving = optimal_scores(model, work.search, block, pick(work.optima, index))
             best += jnp.where(jnp.isfinite(best), moving - lax.stop_gradient(moving), 0)
-        rows = job.goal.row(model, block, jax.vmap(model.features, -1, -1)(block), best)
+        rows = work.objective.row(model, block, jax.vmap(model.features, -1, -1)(block), best)
 
         def worths(z: Array) -> Array:
-            x = model.trace.decision.unravel(z * unit)
-            return jax.vmap(lambda row: job.goal.worth(model, x, row), -1)(rows)
+            x = model.decision.unravel(z * unit)
+            return jax.vmap(lambda row: work.objective.worth(model, model.plain_score(x, row.prepared), row), -1)(rows)
 
         everywhere = jnp.vectorize(worths, signature="(d)->(n)")
-        weights = jnp.where(pick(job.weights, index) > 0, pick(inputs.weights, index), 0)
+        weights = jnp.where(pick(work.weights, index) > 0, pick(inputs.weights, index), 0)
         # A probe outside the utility's domain is left out, which makes that difference one-sided.
         valid = ((everywhere(z[:, None] + probes) > WORST) | (weights == 0)).all(-1)
         ahead, behind = everywhere(z[:, None] + probes * valid[..., None])
@@ -86,8 +86,8 @@ def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: 
         weights, shares, slopes = measure(z, inputs, index)
         # Written with differences from the mean slope's parts, states deep inside a cell add exactly nothing.
         pulls = slopes * shares[:, None]
-        own = jnp.einsum("kin,kjn->kij", pulls * (1 - shares)[:, None] * weights, slopes, precision="highest")
-        cross = jnp.einsum("kin,ljn->kilj", pulls * weights, pulls, precision="highest")
+        own = jnp.einsum("kin,kjn->kij", pulls * (1 - shares)[:, None] * weights, slopes)
+        cross = jnp.einsum("kin,ljn->kilj", pulls * weights, pulls)
         same = jnp.eye(size)[:, None, :, None]
         return within, (same * own[:, :, None] - (1 - same) * cross) / temperature
 
@@ -110,8 +110,8 @@ def _movement(job: Job, decisions: Array, loss: Array, inputs: Inputs, tangent: 
     pushed = jax.jvp(project, (inputs.model, outside), (tangent.model, rate * moved_pull))[1]
     facing = jax.jacfwd(lambda shift: project(inputs.model, outside + shift))(jnp.zeros(dim))
     identity = jnp.eye(z.size).reshape(size, dim, size, dim)
-    step = jnp.einsum("kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian, precision="highest")
+    step = jnp.einsum("kih,khlj->kilj", facing, identity + rate[..., None, None] * hessian)
     # The pseudo-inverse leaves alone what the optimum does not fix, such as a beam's common phase.
     inverse = jnp.linalg.pinv((identity - step).reshape(z.size, z.size), rtol=1e-4)
-    movement = jnp.matmul(inverse, pushed.ravel(), precision="highest").reshape(z.shape)
-    return (movement * jnp.where(job.jumps, jnp.nan, unit)).T
+    movement = jnp.matmul(inverse, pushed.ravel()).reshape(z.shape)
+    return movement * unit

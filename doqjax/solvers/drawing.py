@@ -1,0 +1,181 @@
+"""Chooses the rows that stand for many states, each with a chance that follows what it could contribute.
+
+Rare states may carry most of a loss, and whole cells may serve them. So every state is looked at once, those
+that stand out are drawn more often, and their weights make up for that exactly.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from doqjax.engine.devices import everywhere, map_states
+from doqjax.engine.hardware import compiled
+from doqjax.engine.model import Model
+from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced
+from doqjax.engine.states import States
+from doqjax.solvers import noise
+from doqjax.trees import Scalar, Tree, array_library, length, working_dtype
+
+USUAL = 3.0
+"""A sign of importance counts once it is this many times its mean. Below that, states are drawn evenly."""
+
+
+class Draw(NamedTuple):
+    rows: Any  # Where the states stand among all.
+    weights: Any  # What they stand for.
+    importance: Any  # 1 for an ordinary state, and more for one that stands out.
+
+
+class Pilot(NamedTuple):
+    """What a state is compared with."""
+
+    model: Model
+    decisions: Rows | None  # A few good ones. None where scoring every state is too dear.
+    states: Tree  # Some ordinary ones, on axis 0.
+
+
+@functools.lru_cache(8)
+def shuffle(total: int, count: int) -> np.ndarray:
+    """The first `count` of a permutation of range(total), repeated if need be.
+
+    A long one steps round by the golden ratio, which costs no memory and spreads every stretch evenly.
+    """
+    if total <= 2**16:
+        return np.resize(np.random.default_rng(0).permutation(total), count)
+    step = int(total * 0.6180339887498949)
+    while math.gcd(step, total) != 1:
+        step += 1
+    return np.arange(count) * step % total
+
+
+def _apportion(amounts: Any, places: Any, xp: Any) -> Any:
+    """Whole numbers that sum to `places`, in proportion to `amounts`. Integer sums are the same on every backend."""
+    edges = xp.cumsum((amounts * (2**30 / amounts.sum())).astype(np.int32), dtype=np.int32).astype(np.float32)
+    return xp.diff((edges / edges[-1] * places.astype(np.float32)).astype(np.int32), prepend=0)
+
+
+def _owners(copies: Any, places: int, seed: Scalar, xp: Any) -> Any:
+    """The row in each place, if row i has `copies[i]` places. Each stretch of places is a fair sample."""
+    owners = xp.repeat(xp.arange(len(copies)), copies, **({} if xp is np else {"total_repeat_length": places}))
+    return xp.roll(owners, seed % places)[shuffle(places, places)]
+
+
+def by_weight(total: int, weights: Any, places: int, seed: Scalar) -> Any:
+    """Rows in proportion to their weights, and so each with the same weight."""
+    xp = array_library(weights, seed)
+    if weights is None:
+        return (shuffle(total, places) + xp.asarray(seed) % total) % total
+    return _owners(_apportion(xp.asarray(weights), np.int32(places), xp), places, seed, xp)
+
+
+def some(source: States, amount: int) -> tuple[Tree, Any]:
+    """Up to `amount` checked states that stand for all, and their rows."""
+    amount = min(amount, source.count)
+    if source.sampler:
+        return source.checked(source.draw(1, amount), 0), None
+    source.check()
+    rows = by_weight(source.count, source.weights, amount, np.int32(0))
+    return source.rows(rows), rows
+
+
+def dealt(draw: Draw, places: int, seed: Scalar) -> Draw:
+    """Deal states into `places` places, in shuffled order, with the same distribution and a mean weight of 1.
+
+    Each state that has weight gets a place. The spare places go to copies of those that matter most, which
+    thereby turn up in every block.
+    """
+    xp = array_library(draw, seed)
+    rows, weights, importance = map(xp.asarray, draw)
+    stakes = weights * importance
+    # The twentieth that ordinary states keep shares out the spare places where no state stands out.
+    stakes = stakes - 0.95 * xp.minimum(stakes, stakes.mean())
+    copies = (weights > 0) + _apportion(stakes, places - (weights > 0).sum(), xp)
+    owners = _owners(copies, places, seed, xp)
+    shares = (weights * (places / weights.sum()) / xp.maximum(copies, 1)).astype(working_dtype())
+    return Draw(rows[owners], shares[owners], None)
+
+
+def joined(draws: list[tuple[int, Draw]]) -> Draw:
+    """One draw from those of consecutive pieces, each given with its first row."""
+    xp = array_library(draws)
+    parts = [(xp.asarray(draw.rows) + first, *draw[1:]) for first, draw in draws]
+    return Draw(*(xp.concatenate(column) for column in zip(*parts, strict=True)))
+
+
+def _signs(shared: tuple[Pilot, Array, Array], block: Tree) -> tuple[PerState, Any]:
+    """How far out each state lies in its most extreme column, and what the pilot's decisions make of it."""
+    (model, decisions, _), centre, scale = shared
+    extreme = per_state_fenced(lambda g: (((model.state.ravel(g) - centre) * scale) ** 2).max(), block)
+    if decisions is None:
+        return extreme, None
+    return extreme, choose(model.pairs, decisions, per_state(model.prepare, block))[:2]
+
+
+@compiled
+def screen(pilot: Pilot, states: Tree, weights: Any, scores: Any, seed: Scalar, *, amount: int) -> Draw:
+    """Draw `amount` of these states. `scores` are those of a quantizer that is to be judged on them, if any."""
+    model, total = pilot.model, length(states)
+    weights = jnp.ones(total) if weights is None else weights
+    ordinary = model.state.ravel(pilot.states)
+    centre = ordinary.mean(0)
+    spread = jnp.maximum(abs(ordinary - centre).mean(0), 1e-6 * abs(centre) + 1e-30)
+    block = model.block(1 if pilot.decisions is None else len(pilot.decisions))
+    extreme, chosen = map_states((pilot, centre, 1 / spread), states, function=_signs, block=block)
+    # Only a few numbers for each state meet here, and not the states.
+    extreme, chosen, scores, weights = jax.tree.map(_replicated, (extreme, chosen, scores, weights))
+    share = weights / jnp.maximum(weights.sum(), 1e-30)
+
+    def mean(values: Array) -> Array:
+        return (share * values).sum()
+
+    def bounded(values: Array) -> Array:
+        return jnp.clip(jnp.nan_to_num(values), -1e30, 1e30)
+
+    cells, best = chosen or (None, scores)
+    signs = [extreme]
+    if best is not None:
+        best = bounded(best)
+        signs += [abs(best - mean(best))]
+    if chosen:
+        signs += [1 / (_cell_shares(cells, share, length(pilot.decisions))[cells] + 1e-9)]
+    if chosen and scores is not None:
+        gap = bounded(jnp.maximum(best - scores, 0))
+        signs += [gap, gap * jnp.exp(best - best.max()) if model.traits.log else gap / abs(best)]
+    importance = 1 + sum(jnp.maximum(sign / (mean(sign) + 1e-30) - USUAL, 0) for sign in map(bounded, signs))
+    return _thinned(weights, jnp.minimum(importance, 1e30), amount, seed)
+
+
+def _replicated(values: Array) -> Array:
+    return everywhere(values, jnp.arange(len(values))) if jax.typeof(values).sharding.mesh.size > 1 else values
+
+
+def _cell_shares(cells: Array, share: Array, slots: int) -> Array:
+    """Each cell's share of the weight, in whole numbers so that an accelerator adds them alike in every run."""
+    stride = 1 + len(cells) // 2**16  # A cell that this sample misses is rare, which is all that matters.
+    return jax.ops.segment_sum((share[::stride] * 2**30).astype(np.int32), cells[::stride], slots) * (stride / 2**30)
+
+
+def _thinned(weights: Array, importance: Array, amount: int, seed: Scalar) -> Draw:
+    """Deal the states into `amount` heaps, and keep one of each, with a chance that follows its stake."""
+    total, heaps = len(weights), jnp.arange(amount)
+    if total <= amount:
+        return Draw(jnp.arange(total), weights, importance)
+    stakes = weights * importance
+
+    def deal(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        kept, sums = carry
+        # Each turn starts at another heap, so that states which recur with a period do not share one.
+        word = noise.mix(seed, turn)
+        moved = heaps + ((word >> 1) % amount).astype(int)
+        rows = turn * amount + jnp.where(moved < amount, moved, moved - amount)
+        stake = jnp.where(rows < total, jnp.take(stakes, rows, mode="clip"), 0)
+        return jnp.where(noise.uniform(word, (amount,)) * (sums + stake) < stake, rows, kept), sums + stake
+
+    rows, sums = lax.fori_loop(0, -(-total // amount), deal, (heaps, jnp.zeros(amount)))
+    importance = jnp.take(importance, rows, mode="clip")
+    return Draw(rows, sums / importance, importance)

@@ -1,0 +1,162 @@
+"""Builds a working set: draws the states that stand for all, and solves them."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from doqjax.codes import slots_for
+from doqjax.engine.model import Model
+from doqjax.engine.states import States
+from doqjax.objective import Objective
+from doqjax.solvers import drawing
+from doqjax.solvers.drawing import Draw, Pilot
+from doqjax.solvers.optima import Search, exact_search, first_blocks, numerical_search, random_decisions, solve_blocks
+from doqjax.solvers.tuning import FEW_STATES, enough_states
+from doqjax.solvers.working_set import Census, WorkingSet, block_shape, calibrate, in_blocks
+from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
+
+MAX_BYTES = 2**28
+"""The most that the states of a working set may take."""
+SCREENED = 2**24
+"""Numbers that are screened at once."""
+COPIES = 1 / 8
+"""Places that are added for copies of the states that matter most."""
+QUICK_STEPS = 24
+"""Steps of the search for each optimum where there are many states. The anchors are then optima already."""
+PILOTS = 16
+"""Decisions that every state is scored with, to find those that stand out."""
+
+
+def prepare(
+    model: Model,
+    objective: Objective,
+    source: States,
+    given: States | None,
+    members: Tree | None,
+    size: int,
+    seed: Scalar,
+    wanted: int | None,
+) -> tuple[WorkingSet, Draw]:
+    """The working set for `size` decisions, of `wanted` states or a number that suits the problem."""
+    slots = slots_for(model, size) if objective.link.matrix is None else size
+    # An encoder that weighs regret against prices must know U(g) itself. Where that is dear, anchors stand in for it.
+    anchored = objective.kind != "mean" and (bool(objective.limits) or objective.link.matrix is not None)
+    search = exact_search(model, members, given is not None and not anchored)
+    given = given if search and search.kind == "given" else None
+    is_whole = source.count <= (wanted or FEW_STATES)
+    kept = min(source.count, wanted or enough_states(model, members, slots, objective.kind, search is not None))
+    kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
+    is_whole &= kept == source.count
+    shape = block_shape(
+        kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
+    )
+    weights = held(source.weights)
+
+    def blocks_of(rows: Any) -> tuple[Tree, Any]:
+        """States and given optima. Rows that fill only the first block leave the others blank."""
+        taken = held(
+            (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
+        )
+        return in_blocks(jax.tree.map(lambda leaf: _lengthened(leaf, shape[0] * shape[1]), taken), shape)
+
+    def planned(blocks: Tree) -> Search:
+        if shape[0] <= 2:
+            return search or numerical_search(model, blocks, seed)
+        return search or numerical_search(
+            model, blocks, seed, steps=QUICK_STEPS, anchors=max(128, min(2 * slots, 1024))
+        )
+
+    if is_whole or model.traits.black_box:
+        source.check()
+    if is_whole:
+        ones = np.ones(kept, working_dtype())
+        draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
+    else:
+        ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
+        search, pilot = _pilot(model, planned, *blocks_of(ordinary), held(source.rows(ordinary)))
+        draw = _screened(pilot, source, kept, seed)
+    draw = drawing.dealt(draw, shape[0] * shape[1], seed)
+    blocks, optima = blocks_of(draw.rows)
+    blocks = jax.device_put(blocks)
+    search = planned(blocks)
+
+    # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
+    thorough = min(shape[0], max(2, 256 * size // shape[1])) if objective.kind == "mean" else shape[0]
+    stands_in = anchored and not search.is_exact(model)
+    effort = first_blocks(shape[0], shape[0])._replace(thorough=np.int32(0 if stands_in else thorough))
+    solved = solve_blocks(model, search, blocks, optima, effort)
+    extras = None if members is None else model.decision.ravel(members, array_library(members))
+    if extras is None and objective.has_costs:
+        extras = random_decisions(model, blocks, seed, amount=128)[0]
+    shares = draw.weights.reshape(shape)
+    fields, census = calibrate(
+        model, objective, blocks, shares, solved._replace(start=None) if stands_in else solved, effort, extras
+    )
+    _check(Census(*map(readable, census)), search, model, kept)
+    fields["rows"] = fields["rows"]._replace(prepared=solved.prepared)
+    candidates = np.int32(thorough if search.kind == "numerical" else shape[0])
+    work = WorkingSet(
+        model,
+        weights=shares,
+        optima=solved.decisions,
+        solved=candidates,
+        search=search,
+        extras=extras,
+        size=size,
+        seed=seed,
+        slots=slots,
+        **fields,
+    )
+    return replace(work, weights=jax.device_put(shares)), draw
+
+
+def _lengthened(leaf: Any, rows: int) -> Any:
+    xp = array_library(leaf)
+    if len(leaf) == rows or xp is not np:
+        return leaf if len(leaf) == rows else xp.resize(leaf, (rows, *leaf.shape[1:]))
+    whole = np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
+    whole[: len(leaf)] = leaf
+    return whole
+
+
+def _pilot(
+    model: Model, planned: Callable[[Tree], Search], blocks: Tree, given: Any, states: Tree
+) -> tuple[Search, Pilot]:
+    """The optima of a few ordinary states, which are the first of `blocks`."""
+    search = planned(blocks)
+    if model.traits.black_box:
+        return search, Pilot(model, None, states)
+    if search.kind == "numerical":
+        return search, Pilot(model, readable(search.anchors)[:PILOTS], states)
+    optima = solve_blocks(model, search, blocks, given, first_blocks(1, length(blocks))).decisions
+    return search, Pilot(model, readable(optima)[0, :, :PILOTS].T, states)
+
+
+def _screened(pilot: Pilot, source: States, amount: int, seed: Scalar) -> Draw:
+    draws = []
+    for rows, chunk in source.chunks(SCREENED):
+        weights = None if source.weights is None else source.weights[rows]
+        share = max(1, amount * length(chunk) // source.count)
+        draws.append((rows.start, drawing.screen(pilot, *held((chunk, weights)), None, seed, amount=share)))
+    return drawing.joined(draws)
+
+
+def _check(census: Census, search: Search, model: Model, states: int) -> None:
+    if not is_concrete(census):
+        return
+    if census.undefined:
+        where = "at every decision tried"
+        if search.kind in ("given", "closed") or model.optimum_is == "value":
+            where = "according to " + ("optima=" if search.kind == "given" else "the problem's optimum")
+        raise ValueError(f"for some of the states the best utility is NaN or infinite {where}")
+    if census.live == 0:
+        raise ValueError('U(g) is 0 for every state, so a relative loss has no meaning: use objective="mean"')
+    if states >= 100 and census.leverage > 0.3:
+        warnings.warn(
+            f"U(g) comes so near 0 that one state carries {census.leverage:.0%} of the weight 1/|U(g)|. "
+            'Unless the utility shrinks with it, objective="mean" will serve better.',
+            stacklevel=5,
+        )

@@ -1,0 +1,203 @@
+"""The stages of the default method, and the numbers that size them. They depend on a job's sizes alone.
+
+`python -m benchmarks ablation` measures what each stage is worth.
+"""
+
+import dataclasses
+import functools
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from doqjax.engine.hardware import Count, Hardware, count
+from doqjax.engine.model import Model
+from doqjax.solvers.driver import HISTORY
+from doqjax.solvers.hard import Hard
+from doqjax.solvers.probing import Probing
+from doqjax.solvers.rounds import Move, Stage, Terms
+from doqjax.solvers.seeding import WAVES, Seeding
+from doqjax.solvers.soft import Soft
+from doqjax.trees import Tree, length, working_dtype
+
+T = TypeVar("T")
+
+FEW_STATES = 10_000
+"""Up to this, every round uses all the states, and the loss on them has many local minima."""
+MOST_STATES = 2**20
+"""The largest working set. More states than that change a design by less than 0.1%."""
+BATCH = 32
+"""States for each decision in a soft step. Fewer make the gradient too noisy, and more only cost time."""
+SAMPLE = 384
+"""States for each decision that judge a round. They tell a gain of about 1% of one cell's loss from noise."""
+MOVES = 16
+"""The moves that a stage draws from."""
+
+
+def enough_states(model: Model, members: Tree | None, slots: int, objective: str, exact: bool) -> int:
+    """The size of a working set. It is smaller where each state's U(g) is dear."""
+    if model.traits.black_box:
+        return 4096
+    if members is not None:
+        return min(2**18, max(2**15, 2**27 // length(members)))
+    return min(MOST_STATES, max(32, slots) * (8192 if exact else 4096 if objective == "mean" else 2048))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Each of the public methods returns one stage."""
+
+    size: int
+    slots: int
+    blocks: int
+    width: int
+    dimension: int
+    cost: float  # Of one score, in units of a small utility's.
+    smooth: bool
+    black_box: bool
+    linked: bool
+    hardware: Hardware
+    effort: float
+    tolerance: float
+    max_steps: int | None
+    dtype: Any
+
+    @property
+    def few(self) -> bool:
+        return self.blocks * self.width <= 1.05 * FEW_STATES
+
+    def seed(self) -> Stage:
+        """Fill the empty slots greedily, and take a few hard steps."""
+        return self._stage([Move()], Terms(from_start=True, slack=np.inf), waves=WAVES)
+
+    def anneal(self) -> Stage:
+        """Soft steps on hot cells, in which the decisions spread out evenly."""
+        return self._stage([Move(soft_steps=int(40 * self._longer), heat=8)], Terms())
+
+    def relocate(self, rounds: float = 32) -> Stage:
+        """Move the decisions that are missed least to where they gain most, for as long as that pays."""
+        moves = [Move(relocated=1 + index % (1 + self.size // 64), luck=0.2) for index in range(MOVES)]
+        # With many decisions the sample has few states for each, and small gains would only fit their noise.
+        terms = Terms(rounds=min(max(3, self.size), rounds) * self._longer, gain=0.25 / min(self.size, 128), patience=8)
+        hard = self._hard(21, self._sample, 0.05 / min(self.size, 64))._replace(chase=0.1, stalls=2)
+        return self._stage(moves, terms, hard=hard, judges=self._blocks(256 * min(self.size, 128)), rivals=True)
+
+    def explore(self) -> Stage:
+        """A long search that mixes relocations with reheating, shaking and fresh starts."""
+        heats, paces = np.geomspace(1.5, 30, 4), np.geomspace(1.2, 5, 4)[[2, 0, 3, 1]]
+        moves = [Move(1 + (k > 4), soft_steps=10 * (k % 2), heat=heats[k % 4] / 4) for k in range(7)]
+        moves += [
+            Move(soft_steps=100, heat=heat / 3, pace=2 * pace) for heat, pace in zip(heats[1:], paces, strict=False)
+        ]
+        moves += [Move(soft_steps=3, heat=heat / 4, pace=pace) for heat, pace in zip(heats, paces, strict=True)]
+        moves += [Move(self.size, soft_steps=20, heat=heat) for heat in heats[1::2]]
+        work = self.size * self._sample * self.width * self.cost
+        rounds = max(4, 2**25 * self.effort / work) if self.few else 64 * self._longer
+        patience = np.clip(2**19 / work, 8 * self.size, 64 * self.size) * self.effort
+        terms = Terms(rounds=min(rounds, HISTORY - 200), gain=1e-4, patience=patience)
+        return self._stage(moves, terms, waves=WAVES, rivals=True)
+
+    def soft_finish(self) -> Stage:
+        """Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
+
+        They undo what the search fitted to its sample, and so may look worse on it.
+        """
+        # Crowded cells in many dimensions settle slowly, but many passes over the states only fit their noise.
+        usual, crowding = 60 + 8 * min(self.size, 32), np.clip(self.size * self.dimension / 100 - 1.6, 1, 3.3)
+        steps = min(usual * crowding, 2**22 / (self._blocks(BATCH * self.size) * self.width)) * self._longer
+        return self._stage(
+            [Move(soft_steps=int(steps), pace=3)], Terms(slack=0.25), hard=self._hard(1, self._sample, 0)
+        )
+
+    def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008
+        """Hard steps on all the states."""
+        passes = int(np.clip(64 * self.effort // self.blocks, 1, 200)) + 1
+        return self._stage(
+            [Move()],
+            terms,
+            hard=self._hard(passes + 2 * terms.from_start, self.blocks, self.tolerance),
+            waves=WAVES * terms.from_start,
+        )
+
+    @functools.lru_cache(64)  # noqa: B019
+    def whole(self, warm: bool) -> tuple[Stage, ...]:
+        """The default method. A design that was given a start ends by making sure that it is no worse."""
+        stages = [self.seed(), self.anneal()]
+        stages += [] if self.few else [self.relocate()]
+        stages += [self.explore()] if self.few or self.effort > 1 or (self.linked and self.size <= 32) else []
+        stages += [] if self.few else [self.soft_finish()]
+        stages += [self.hard_finish()]
+        return _ended(stages + [self.hard_finish(Terms(from_start=True))] * warm)
+
+    @functools.lru_cache(64)  # noqa: B019
+    def brief(self) -> tuple[Stage, ...]:
+        """A short search near the start."""
+        return _ended([self.seed(), self.relocate(rounds=2)])
+
+    @functools.lru_cache(64)  # noqa: B019
+    def polish(self) -> tuple[Stage, ...]:
+        return _ended([self.hard_finish(Terms(from_start=True, slack=np.inf))])
+
+    @property
+    def _longer(self) -> float:
+        return self.effort**0.5  # Effort goes half into more rounds and half into longer ones.
+
+    def _blocks(self, states: float) -> int:
+        return int(np.clip(round(states / self.width), 1, self.blocks))
+
+    @property
+    def _sample(self) -> int:
+        states = max(8192, SAMPLE * min(self.size, 128), 48 * self.size) * self._longer * (1 if self.smooth else 2)
+        return self.blocks if self.few else self._blocks(states)
+
+    def _hard(self, passes: int, blocks: int, tolerance: float) -> Hard:
+        return Hard(count(passes), count(blocks), tolerance)
+
+    def _stage(
+        self,
+        moves: list[Move],
+        terms: Terms,
+        *,
+        hard: Hard | None = None,
+        waves: int = 2,
+        judges: int = 0,
+        rivals: bool = False,
+    ) -> Stage:
+        hard = hard or (self._hard(31, self._sample, 1e-4) if self.few else self._hard(9, self._sample, 1e-3))
+        judges = judges or (self.blocks if self.few else self._blocks(BATCH * self.size))
+        # A CPU stops as soon as the slots are full, and an accelerator takes as many waves as it is told.
+        seeding = Seeding(count(min(max(waves, 1), self.slots) if self.hardware.accelerator else WAVES), count(judges))
+        soft = Soft(count(max(move.soft_steps for move in moves)), count(self._blocks(BATCH * self.size)))
+        probing = Probing(count((12 if self.black_box else 24) * self._longer), hard.blocks)
+        # Rivals share the memory of one block.
+        side_by_side = (
+            max(1, min(self.hardware.rivals, int(self.hardware.values / (8 * self.slots * self.width * self.cost))))
+            if rivals
+            else 1
+        )
+        terms = terms._replace(
+            rounds=-(-terms.rounds // side_by_side**0.5),
+            patience=-(-terms.patience // side_by_side),
+            max_steps=self.max_steps or 2**30,
+        )
+        stacked = Move(*map(np.array, zip(*(_typed(moves[k % len(moves)]) for k in range(MOVES)), strict=True)))
+        return Stage(
+            stacked, seeding, soft, probing, _typed(hard), _typed(terms), np.arange(side_by_side, dtype=np.uint32)
+        )
+
+
+def _typed(fields: T) -> T:
+    """Plain numbers as arrays of one type, so that all the stages share a program."""
+
+    def typed(value: Count) -> Any:
+        return (
+            value
+            if isinstance(value, np.int32)
+            else np.asarray(value, bool if isinstance(value, bool) else working_dtype())
+        )
+
+    return jax.tree.map(typed, fields)
+
+
+def _ended(stages: list[Stage]) -> tuple[Stage, ...]:
+    return (*stages[:-1], stages[-1]._replace(terms=stages[-1].terms._replace(last=np.array(True))))
