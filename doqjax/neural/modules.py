@@ -109,7 +109,7 @@ def as_network(module: Any, inputs: int) -> tuple[Network, Tree | None]:
     """A user's module as the rest of doqjax takes it, and the parameters that it brought, if any."""
     if isinstance(module, Network):
         return module, None
-    from flax import nnx  # Only its users import it, since an old one fails to import beside a new JAX.
+    from flax import nnx  # It is slow to import, and linen modules do not need it.
 
     if isinstance(module, nnx.Module):
         return Stateless.split(module)
