@@ -1,7 +1,8 @@
 import jax
 import numpy as np
 import pytest
-import scipy
+import scipy.linalg
+import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,14 @@ SPACES = {
     "covariance": (
         spaces.Covariance(3, 2),
         lambda x: np.linalg.eigvalsh(x).min() > -1e-5 and np.trace(x).real < 2 + 1e-5,
+    ),
+    "triangle": (
+        spaces.Polytope([[-1, 0], [0, -1], [1, 2]], [0, 0, 2]),
+        lambda x: x.min() > -1e-6 and x @ [1, 2] < 2 + 1e-6,
+    ),
+    "ramp": (
+        spaces.Polytope([[1, 0], [-1, 1], [2, -2]], [1, 0.5, 0]),
+        lambda x: x[0] <= 1 + 1e-6 and -1e-5 < x[1] - x[0] < 0.5 + 1e-5,
     ),
     "finite": (spaces.Finite([[0, 1], [2, 3]]), lambda x: x.tolist() in ([0, 1], [2, 3])),
 }
@@ -70,6 +79,15 @@ def test_written_out_derivatives_match_differences(name):
         (lambda: spaces.Stiefel(2, 3), "at least 3 rows"),
         (lambda: spaces.Finite([]), "one or more"),
         (lambda: spaces.as_space(3), "project"),
+        (lambda: spaces.Polytope([[1, 1], [-1, -1]], [1, -1.001]), "empty"),
+        (lambda: spaces.Polytope([[1], [-1]], [1e-9, -2e-9]), "empty"),
+        (lambda: spaces.Polytope(np.eye(2), 1, equal=([[1, 1]], 3)), "empty.*c·x = d"),
+        (lambda: spaces.Polytope(np.eye(2), [1, 2, 3]), r"got \(2, 2\) and \(3,\)"),
+        (lambda: spaces.Polytope(np.eye(2), [1, np.inf]), "NaN or infinity"),
+        (lambda: spaces.Polytope(1j * np.eye(2), 1), "is real"),
+        (lambda: spaces.Polytope(np.eye(2), 1, equal=np.eye(2)), "a pair"),
+        (lambda: spaces.Polytope(np.eye(2), 1, equal=(np.eye(3), 0)), "2 columns and c has 3"),
+        (lambda: jax.jit(lambda a: spaces.Polytope(a, 1))(np.eye(2)), "build it with NumPy"),
         (lambda: spaces.Sphere(()), "at least one axis"),
         (lambda: spaces.Integers(0, 2.5), "whole bounds"),
         (lambda: spaces.Integers(0, np.inf), "whole bounds"),
@@ -160,3 +178,77 @@ def test_stiefel_matches_the_polar_factor_at_any_rank(cols):
 
 def test_integers_reach_both_ends():
     assert set(np.asarray(sample(SPACES["integers"][0]))[:, 1]) == {-1, 0, 1, 2, 3}
+
+
+def least_distance(a, b, x):
+    """The projection in 64 bits, by Lawson and Hanson's reduction to non-negative least squares."""
+    excess = a @ x - b
+    scale = abs(excess).max()
+    matrix, target = np.r_[-a.T, [excess / scale]], np.eye(len(x) + 1)[-1]
+    residual = matrix @ scipy.optimize.nnls(matrix, target)[0] - target
+    return x - scale * residual[:-1] / residual[-1]
+
+
+def both_sides(a, low, high):
+    return np.r_[a, -a], np.r_[high, -low]
+
+
+RANDOM, FLOWS = np.random.default_rng(0), np.eye(48, 47) - np.eye(48, 47, -1)
+ENDS = np.r_[1, np.zeros(46), -1]
+POLYTOPES = {
+    "battery": both_sides(np.r_[np.eye(47), FLOWS], np.r_[[0] * 47, ENDS - 1.25], np.r_[[5] * 47, ENDS + 1.25]),
+    "falling": (FLOWS[1:9, :9], np.zeros(8)),
+    "uneven ramps": both_sides(np.r_[np.eye(9)[::3], 3 * FLOWS[1:9, :9]], *RANDOM.uniform([-2, 0], [0, 2], (11, 2)).T),
+    "by flows": both_sides(np.r_[np.eye(24), np.tri(24)], np.repeat([-1.25, -1], 24), np.repeat([1.25, 4], 24)),
+    "random": (RANDOM.normal(size=(40, 10)), RANDOM.uniform(1, 3, 40)),
+    "thin wedge": (np.array([[0.01, 1], [0.01, -1], [-1, 0], [0, 0]]), np.array([0, 0, 10, 1])),
+    "flat": both_sides(np.r_[np.eye(8), [[1] * 8]], np.r_[[0] * 8, 1], np.r_[[0.25] * 8, 1]),
+}
+
+
+@pytest.mark.parametrize("name", POLYTOPES)
+def test_polytope_matches_scipy(name):
+    a, b = POLYTOPES[name]
+    scales = np.repeat([0.5, 3, 100, 1e6], 10)[:, None]
+    points = np.float32(scales * np.random.default_rng(1).normal(size=(40, a.shape[1])))
+    nearest = np.asarray(project_all(spaces.Polytope(a, b), points), float)
+    assert ((nearest @ a.T - b).max(1) <= 2e-6 * (1 + abs(nearest).max(1))).all()
+    expected = [least_distance(a, b, x) for x in points[:30]]
+    assert (abs(nearest[:30] - expected) <= 3e-6 * scales[:30]).all()
+
+
+@pytest.mark.parametrize("chain", [True, False])
+def test_polytope_with_equations_and_its_derivatives(chain):
+    a, b = POLYTOPES["uneven ramps" if chain else "random"]
+    random, dim = np.random.default_rng(2), a.shape[1]
+    c = np.eye(dim)[[4]] if chain else np.ones((1, dim))
+    at = (2 * random.normal(size=dim), b, np.zeros(1))
+    along = [random.normal(size=len(leaf)) for leaf in at]
+
+    def expected(step):
+        x, b, d = (leaf + step * change for leaf, change in zip(at, along, strict=True))
+        return least_distance(np.r_[a, c, -c], np.r_[b, d + 1e-12, -d], x)
+
+    def nearest(x, b, d):
+        return spaces.Polytope(a, b, equal=(c, d)).project(x)
+
+    @jax.jit
+    def both_modes(at, along):
+        return *jax.jvp(nearest, at, along), jax.grad(lambda at: nearest(*at) @ np.arange(dim))(at)
+
+    value, forwards, backwards = both_modes(at, tuple(along))
+    difference = (expected(1e-5) - expected(-1e-5)) / 2e-5
+    np.testing.assert_allclose(value, expected(0), atol=3e-6)
+    np.testing.assert_allclose(forwards, difference, atol=1e-4)
+    assert sum(map(np.dot, backwards, along)) == pytest.approx(difference @ np.arange(dim), abs=1e-3)
+    assert np.isnan(both_modes((at[0], b, np.array([1e3])), tuple(along))[0]).all()  # Empty, and traced.
+
+
+def test_equations_may_repeat_and_leave_one_point():
+    space = spaces.Polytope(np.eye(2), 5, equal=([[1, 1], [2, 2], [1, -2]], [3, 6, 0]))
+    np.testing.assert_allclose(project(space, np.zeros(2)), [2, 1], rtol=1e-6)
+
+
+def test_polytope_samples_vary():
+    x = np.asarray(sample(SPACES["triangle"][0]))
+    assert (x.std(0) > [0.2, 0.1]).all() and ((x > 0.01).all(1) & (x @ [1, 2] < 1.99)).any()

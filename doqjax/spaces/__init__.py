@@ -12,6 +12,7 @@ from doqjax.spaces.base import power as power
 from doqjax.spaces.covariance import Covariance
 from doqjax.spaces.entrywise import Box, Integers, Phases, Reals
 from doqjax.spaces.orthonormal import Sphere, Stiefel
+from doqjax.spaces.polytope import Polytope
 from doqjax.spaces.sets import Finite
 from doqjax.spaces.sets import Product as Product
 from doqjax.spaces.sets import as_space as as_space
@@ -19,4 +20,16 @@ from doqjax.spaces.sets import fit_decisions as fit_decisions
 from doqjax.spaces.sets import stacked as stacked
 from doqjax.spaces.simplex import Budget, Simplex
 
-__all__ = ["Box", "Budget", "Covariance", "Finite", "Integers", "Phases", "Reals", "Simplex", "Sphere", "Stiefel"]
+__all__ = [
+    "Box",
+    "Budget",
+    "Covariance",
+    "Finite",
+    "Integers",
+    "Phases",
+    "Polytope",
+    "Reals",
+    "Simplex",
+    "Sphere",
+    "Stiefel",
+]
