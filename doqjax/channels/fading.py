@@ -1,4 +1,4 @@
-"""Random channels. Each sampler takes a JAX key and a shape whose first axis counts the draws."""
+"""Gaussian fading. Each sampler takes a JAX key and a shape whose first axis counts the draws."""
 
 from typing import Any
 
@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from doqjax.checks import check_count, check_positive
+from doqjax.checks import check_positive
 from doqjax.trees import is_concrete
-
-__all__ = ["binary_symmetric", "correlated", "exponential", "rayleigh", "rician"]
 
 
 def exponential(key: Array, shape: tuple[int, ...], *, mean: Any = 1.0) -> Array:
@@ -39,8 +37,8 @@ def correlated(key: Array, shape: tuple[int, ...], *, tx: Any = 0.0, rx: Any = 0
 
     `tx` and `rx` are correlation matrices, or numbers r that stand for the matrix r^|i - j|.
     """
-    channels = rayleigh(key, shape) @ _root("tx", tx, shape[-1])
-    return _root("rx", rx, shape[-2]) @ channels if len(shape) > 2 else channels
+    channels = jnp.matmul(rayleigh(key, shape), _root("tx", tx, shape[-1]), precision="highest")
+    return jnp.matmul(_root("rx", rx, shape[-2]), channels, precision="highest") if len(shape) > 2 else channels
 
 
 def _root(name: str, correlation: Any, size: int) -> Array:
@@ -53,15 +51,4 @@ def _root(name: str, correlation: Any, size: int) -> Array:
     values, vectors = jnp.linalg.eigh(matrix)
     if is_concrete(values) and not (values[0] > -1e-5 * values[-1] and np.allclose(matrix, matrix.conj().T)):
         raise ValueError(f"{name} must be Hermitian and positive semidefinite, or a number within ±1")
-    return vectors * jnp.sqrt(jnp.maximum(values, 0)) @ vectors.conj().T
-
-
-def binary_symmetric(size: int, error: Any) -> Array:
-    """The `link` matrix for `size` indices sent as bits, each flipped with probability `error`."""
-    bits = check_count("size", size).bit_length() - 1
-    if size != 2**bits:
-        raise ValueError(f"a binary link carries a power of two of indices, got {size}")
-    if is_concrete(error) and not 0 <= error <= 1:
-        raise ValueError(f"error is a probability between 0 and 1, got {error}")
-    flips = np.bitwise_count(np.arange(size) ^ np.arange(size)[:, None]).astype(int)
-    return jnp.asarray(error**flips * (1.0 - error) ** (bits - flips))
+    return jnp.matmul(vectors * jnp.sqrt(jnp.maximum(values, 0)), vectors.conj().T, precision="highest")

@@ -9,11 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Complex, Float
 
 from doqjax.checks import check_all_positive, check_count
 from doqjax.problem import Problem
 from doqjax.problems.registry import built_in
-from doqjax.spaces import Budget, Covariance, Sphere, power
+from doqjax.spaces import Budget, Covariance, Sphere, Stiefel, power
 
 
 def _subsets(size: int, largest: int) -> list[tuple[int, ...]]:
@@ -140,4 +141,66 @@ def beamforming(*, tx: int, rx: int | None = None) -> Problem:
         optimum=optimum,
         features=features,
         state_shape=(tx,) if rx is None else (rx, tx),
+    )
+
+
+@built_in
+def precoding(*, rx: int, tx: int, rank: int, noise: Any) -> Problem:
+    """The rate log₂ det(I + H W Wᴴ Hᴴ / (rank · noise)) of `rank` streams that share a power of 1 equally.
+
+    A state is H, of shape (rx, tx), and a decision is W, of shape (tx, rank) with orthonormal columns. The optimum
+    is H's strongest right singular vectors.
+
+    Args:
+        rx: Receive antennas.
+        tx: Transmit antennas.
+        rank: Streams, at most `tx`.
+        noise: The noise power at each receive antenna.
+
+    Example:
+        >>> problem = precoding(rx=4, tx=32, rank=2, noise=0.1)
+    """
+    if rank > tx:
+        raise ValueError(f"a precoder of rank {rank} needs at least {rank} transmit antennas, got tx={tx}")
+    space = Stiefel(tx, rank, complex)
+
+    def utility(w: Complex[Array, "tx rank"], h: Complex[Array, "rx tx"]) -> Float[Array, ""]:
+        streams = h @ w if rank <= rx else (h @ w).T  # The smaller Gram matrix has the same determinant.
+        return _log_det((streams.conj()[:, :, None] * streams[:, None]).sum(0)) / math.log(2)
+
+    def optimum(h: Complex[Array, "rx tx"]) -> Complex[Array, "tx rank"]:
+        h = Sphere(rx * tx, complex).project(h.ravel()).reshape(rx, tx)  # Keeps the squares in range.
+        left = jnp.linalg.eigh(jnp.matmul(h, h.conj().T, precision="highest"))[1][:, -rank:]
+        right = jnp.matmul(h.conj().T, left[:, ::-1], precision="highest")
+        return space.project(jnp.pad(right, ((0, 0), (0, rank - right.shape[1]))))
+
+    return Problem(
+        utility,
+        lambda: space,
+        params={"noise": noise},
+        optimum=optimum,
+        features=lambda h, noise: h * (rank * noise) ** -0.5,
+        check_params=check_all_positive,
+        state_shape=(rx, tx),
+    )
+
+
+@built_in
+def wideband(*, subbands: int = 8, ports: int = 32) -> Problem:
+    """3GPP's squared generalised cosine similarity (SGCS): the mean of |vₛᴴwₛ|² / ‖vₛ‖² over the subbands s.
+
+    A state holds each subband's strongest right singular vector vₛ, and a decision each subband's unit beam wₛ.
+    Both have shape (subbands, ports). The optimum is the state's own directions, and earns 1.
+
+    Example:
+        >>> problem, states = wideband(), channels.cdl(key, 1000, "C", vectors=True)
+    """
+    space = Sphere((subbands, ports), complex)
+    return Problem(
+        lambda w, conjugate: power(jnp.einsum("sp,sp->s", conjugate, w)).mean(),
+        lambda: space,
+        optimum=lambda v: space.project(v),
+        features=lambda v: space.project(v).conj(),
+        check=lambda states: {"has a subband of zeros, which has no direction": (states == 0).all(-1)},
+        state_shape=(subbands, ports),
     )

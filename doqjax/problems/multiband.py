@@ -15,7 +15,7 @@ from doqjax.spaces import Budget, Simplex
 _HUGE = 1e15
 
 
-def _check_gains(gains: Any) -> dict[str, Any]:
+def check_gains(gains: Any) -> dict[str, Any]:
     if jnp.iscomplexobj(gains):
         return {"is complex, and this problem takes power gains: pass abs(h) ** 2": True}
     return {"has a negative gain. If the gains are in dB, pass 10 ** (gains / 10)": gains < 0}
@@ -55,7 +55,7 @@ def multiband_ee(bands: int, *, noise: Any, max_power: Any, c: Any = 1.0) -> Pro
         params={"noise": noise, "max_power": max_power, "c": c},
         optimum=optimum,
         features=features,
-        check=_check_gains,
+        check=check_gains,
         check_params=check_all_positive,
         log=True,
         state_shape=(bands,),
@@ -71,7 +71,7 @@ def sum_rate(bands: int, *, noise: Any, max_power: Any) -> Problem:
         params={"noise": noise, "max_power": max_power},
         optimum=lambda g, noise, max_power: Simplex(bands, max_power).project(-_power_for_unit_snr(g, noise)),
         features=lambda g, noise: g / noise,
-        check=_check_gains,
+        check=check_gains,
         check_params=check_all_positive,
         state_shape=(bands,),
     )

@@ -13,6 +13,7 @@ from doqjax.trees import replace
 P = ParamSpec("P")
 
 BUILT_IN: dict[str, Callable[..., Problem]] = {}
+_COUNTS = {"bands", "dim", "links", "ports", "rank", "rx", "slots", "subbands", "tx", "users"}
 
 
 def built_in(build: Callable[P, Problem]) -> Callable[P, Problem]:
@@ -22,7 +23,7 @@ def built_in(build: Callable[P, Problem]) -> Callable[P, Problem]:
     def named(*args: P.args, **kwargs: P.kwargs) -> Problem:
         given = inspect.signature(build).bind(*args, **kwargs)
         given.apply_defaults()
-        for name in given.arguments.keys() & {"bands", "rx", "tx", "slots", "dim"}:
+        for name in given.arguments.keys() & _COUNTS:
             if given.arguments[name] is not None:
                 given.arguments[name] = check_count(name, given.arguments[name])
         problem = build(*given.args, **given.kwargs)
