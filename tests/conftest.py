@@ -11,7 +11,7 @@ from hypothesis import settings
 
 import doqjax as doq
 
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # The commands that tests start leave the user's cache alone.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "0")  # Commands that tests start leave the user's cache alone.
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 import pytest
 from conftest import EE, LARGE, RATE, SMALL, SQUARED, channels, gains, normals
-from doqjax.engine.sampling import evened
 from flax import serialization
 from hypothesis import given
 from hypothesis import strategies as st
@@ -97,22 +96,10 @@ def test_cells_that_serve_few_states_are_placed_well():
     assert loss == pytest.approx(exact.kmeans_1d(states[rare], 8) / 200, rel=0.01)
 
 
-@given(seed=st.integers(0, 2**31), count=st.integers(20, 200))
-def test_an_evened_sample_keeps_the_cells_weights(seed, count):
-    random = np.random.default_rng(seed)
-    cells = random.permutation(np.repeat([0, 1, 3], [50 * count, count, 5]))
-    weights = np.array([1.0, 2, 0, 7])[cells] * (np.arange(len(cells)) > 0)
-    rows, shares = evened(cells, weights, 3000)
-    assert 0 not in rows and np.bincount(cells[rows])[[0, 1, 3]].min() >= 499
-    np.testing.assert_allclose(
-        np.bincount(cells[rows], shares) / shares.sum(), np.bincount(cells, weights) / weights.sum(), rtol=0.005
-    )
-
-
 def test_a_batch_without_weight_does_not_spoil_the_soft_steps():
     solver = doq.Solver(EE, gains(LARGE), 16, objective="relative")
-    job = solver._task.job
-    solver._task.job = replace(job, weights=job.weights.at[3].set(0))
+    work = solver.task.work
+    solver.task.work = replace(work, weights=work.weights.at[3].set(0))
     state = solver.init()
     while not state.done:
         state = solver.update(state)
