@@ -99,13 +99,23 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--plot", metavar="FILE", help=f"draw {shown}, as .png, .pdf or .svg")
     for command in (design, sweep, evaluate, encode):
         files = command.add_argument_group("reading states")
-        files.add_argument("--states", metavar="FILE", required=command is encode, help=".npy, .npz, .mat, .h5 or .csv")
-        files.add_argument("--variable", metavar="NAME", help="which array, or which CSV columns with commas between")
+        files.add_argument(
+            "--states",
+            metavar="FILE",
+            required=command is encode,
+            help=".npy, .npz, .mat, .h5, .nc, .csv, .csv.gz or .xlsx",
+        )
+        files.add_argument("--variable", metavar="NAME", help="which array, or which columns with commas between")
         files.add_argument(
             "--sample-axis", type=_axes, metavar="AXES", help="the axis of the samples, or several such as 0,1"
         )
-        files.add_argument("--fold", type=int, metavar="ROWS", help="join this many rows into one state")
-        files.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a CSV starts with names")
+        files.add_argument(
+            "--fold", type=int, metavar="ROWS", help="join this many readings into one state, by their times"
+        )
+        files.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a table starts with names")
+        files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark: . or ,")
+        files.add_argument("--date-order", choices=["dmy", "mdy", "ymd"], help="how to read dates such as 01/02/03")
+        files.add_argument("--sheet", metavar="NAME", help="which sheet of a workbook")
     for command in (design, sweep, evaluate, encode, paper):
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser

@@ -67,7 +67,9 @@ def evaluate(options: Namespace) -> None:
     _check_outputs(options, plot=_PLOTS)
     quantizer = _load(options)
     params = _params(options)
-    states = _read(options, options.states) if options.states else _sample(options, quantizer.problem, 1)
+    states = (
+        _read(options, options.states, quantizer.problem) if options.states else _sample(options, quantizer.problem, 1)
+    )
     report = doq.evaluate(quantizer, states, problem=quantizer.problem.replace(**params) if params else None)
     _show(options, str(report), report.to_dict())
     _draw(options, "regret", report)
@@ -75,7 +77,8 @@ def evaluate(options: Namespace) -> None:
 
 def encode(options: Namespace) -> None:
     _check_outputs(options, out=(".npy", ".csv", ".txt"))
-    indices = np.atleast_1d(_load(options).encode(_read(options, options.states))).ravel()
+    quantizer = _load(options)
+    indices = np.atleast_1d(quantizer.encode(_read(options, options.states, quantizer.problem))).ravel()
     if options.out is None:
         _show(options, "\n".join(map(str, indices.tolist())), indices.tolist())
         return
@@ -121,11 +124,14 @@ def _check_outputs(options: Namespace, **suffixes: tuple[str, ...]) -> None:
             raise ValueError(f"--{name} {path} is also an input, which it would overwrite")
 
 
-def _read(options: Namespace, path: str) -> np.ndarray:
+def _read(options: Namespace, path: str, problem: Problem | None, shapes: Any = None) -> np.ndarray:
+    """The states in a file. The problem's shape, or else those that it may still take, settle their axes."""
     variable = options.variable.split(",") if "," in (options.variable or "") else options.variable
-    return doq.read_states(
-        path, variable=variable, sample_axis=options.sample_axis, fold=options.fold, header=options.header
-    )
+    shape = shapes if problem is None else problem.definition.state_shape
+    rest = {
+        name: getattr(options, name) for name in ("sample_axis", "fold", "header", "decimal", "date_order", "sheet")
+    }
+    return doq.read_states(path, variable=variable, state_shape=shape, **rest)
 
 
 def _params(options: Namespace) -> dict[str, Any]:
@@ -142,20 +148,31 @@ def _params(options: Namespace) -> dict[str, Any]:
 
 def _setting(options: Namespace) -> tuple[Problem, Any, Any]:
     """The problem, and the states to design on and to judge on."""
-    train, test = (_read(options, path) if path else None for path in (options.states, options.test))
     name, params = options.problem.replace("-", "_"), _params(options)
     if name in BUILT_IN:
-        given = train if train is not None else test
-        arguments = _DEFAULTS[name] | ({} if given is None else _dimensions(name, given.shape)) | params
         known = inspect.signature(BUILT_IN[name]).parameters
         if unknown := params.keys() - known.keys():
             raise ValueError(f"{name} has no parameter {', '.join(unknown)}; it has {', '.join(known)}")
-        problem = BUILT_IN[name](**arguments)
+        path = options.states or options.test
+        given = _read(options, path, None, _shapes(name, params)) if path else None
+        problem = BUILT_IN[name](**_DEFAULTS[name] | ({} if given is None else _dimensions(name, given.shape)) | params)
+        train, test = (given, None) if options.states else (None, given)
     else:
         problem = _own_problem(options.problem, params)
+        train, test = _read(options, options.states, problem) if options.states else None, None
+    if options.test and test is None:
+        test = _read(options, options.test, problem)
     if train is None:
         train, test = _sample(options, problem, 0), _sample(options, problem, 1) if test is None else test
     return problem, train, test
+
+
+def _shapes(name: str, params: dict[str, Any]) -> list[tuple[int | None, ...]]:
+    """The shapes that a built-in problem's state may have, with None for the lengths that the file will give."""
+    if "tx" not in _DEFAULTS[name]:
+        return [(params.get(next(iter(_DEFAULTS[name]))),)]
+    matrix = (params.get("rx"), params.get("tx"))
+    return [matrix[1:], matrix] if name == "beamforming" and "rx" not in params else [matrix]
 
 
 def _dimensions(name: str, shape: tuple[int, ...]) -> dict[str, int]:
@@ -163,7 +180,8 @@ def _dimensions(name: str, shape: tuple[int, ...]) -> dict[str, int]:
         return {next(iter(_DEFAULTS[name])): shape[-1] if len(shape) > 1 else 1}
     if len(shape) != 3 and (name, len(shape)) != ("beamforming", 2):
         raise ValueError(
-            f"{name} takes states of shape (n, rx, tx), got {shape}; --sample-axis 0,1 merges axes of samples"
+            f"{name} takes states of shape (n, rx, tx), got {shape}; --sample-axis 0,1 merges axes of samples, "
+            "and -p rx=N tells which axes of length 1 to drop"
         )
     return dict(zip(("tx", "rx"), shape[:0:-1], strict=False))
 

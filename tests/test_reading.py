@@ -100,10 +100,11 @@ def test_folding_time_steps_into_days(tmp_path):
     lines = [f"2011-07-0{day} {hour}:00,{day}{hour},0" for day in (1, 2, 3, 4) for hour in ("00", "12")]
     days = read(tmp_path, "\n".join([",load,sun", *lines]), variable="load", fold=2)
     assert days.tolist() == [[100, 112], [200, 212], [300, 312], [400, 412]]
-    with pytest.raises(ValueError, match="missing or repeated.*07-03 12:00"):
-        read(tmp_path, "\n".join(lines[:4] + lines[5:7]), fold=2)
+    with pytest.warns(UserWarning, match="left out 2 of 4 periods"):
+        days = read(tmp_path, "\n".join(lines[:4] + lines[5:7]), fold=2)
+    assert days[..., 0].tolist() == [[100, 112], [200, 212]]
     with pytest.raises(ValueError, match="8 rows do not fold"):
-        read(tmp_path, "\n".join(lines), fold=3)
+        read(tmp_path, "\n".join(line.partition(",")[2] for line in lines), fold=3)
 
 
 def write_hdf5(path, h):

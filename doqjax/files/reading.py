@@ -1,8 +1,8 @@
 """`read_states`: states from the files that researchers have."""
 
-import math
 import os
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from doqjax.files.safety import PathLike, check_size, open_npz
+from doqjax.files.axes import Shape, fitted, samples_first
+from doqjax.files.safety import PathLike, check_size
+from doqjax.files.variables import read_npz
 
 TEXT = (".csv", ".tsv", ".txt", ".dat")
-BINARY = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".hdf")
-_MATLAB_NUMBERS = ("double", "single", "logical", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+TABLES = (*TEXT, *(f"{suffix}.gz" for suffix in TEXT), ".xlsx")
+ARRAYS = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".hdf", ".nc", ".nc4")
 
 
 def read_states(
@@ -23,134 +25,81 @@ def read_states(
     *,
     variable: str | Sequence[str] | None = None,
     sample_axis: int | Sequence[int] | None = None,
+    state_shape: Shape | list[Shape] | None = None,
     fold: int | None = None,
     header: bool | None = None,
+    decimal: str | None = None,
+    date_order: str | None = None,
+    sheet: str | None = None,
 ) -> np.ndarray:
-    """Read states from .npy, .npz, MATLAB (v5 or v7.3), HDF5 or CSV, and put the samples on axis 0.
+    """Read states from NumPy, MATLAB, HDF5, netCDF-4, CSV or Excel files, and put the samples on axis 0.
+
+    Where a file has two readings, the error names the argument that tells them apart.
 
     Args:
         path: The file.
-        variable: Which array to read, or in a CSV which columns.
+        variable: Which array to read, or in a table which columns.
         sample_axis: The axis that counts the samples, or several to merge, such as packets and subcarriers.
-        fold: Join this many consecutive rows into one state, such as 48 half hours into a day.
-        header: Whether a CSV's first row names the columns. Needed only where those names are numbers.
+        state_shape: The shape of one state, with None for any length, or a list of such shapes. It settles
+            where the samples are, and which axes of length 1 to drop.
+        fold: Join this many consecutive readings into one state, such as 48 half hours into a day. A table with
+            times is folded by them, and a warning counts the periods that were not whole.
+        header: Whether a table's first row names the columns. Needed only where those names are numbers.
+        decimal: A table's decimal mark, "." or ",". The other one then separates thousands.
+        date_order: How to read dates such as 01/02/03: "dmy", "mdy" or "ymd".
+        sheet: Which sheet of a workbook to read.
     """
-    suffix, times = Path(path).suffix.lower(), None
-    if suffix not in TEXT + BINARY:
-        raise ValueError(f"cannot read {path}: the name must end in one of {', '.join(TEXT + BINARY)}")
+    name, series = Path(path).name.lower(), None
+    if not name.endswith(TABLES + ARRAYS):
+        raise ValueError(f"cannot read {path}: the name must end in one of {', '.join(TABLES + ARRAYS)}")
+    if fold is not None and not (isinstance(fold, int | np.integer) and fold >= 1):
+        raise ValueError(f"fold must be a whole number of at least 1, got {fold!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", got {decimal!r}')
+    if date_order not in (None, "dmy", "mdy", "ymd"):
+        raise ValueError(f'date_order must be "dmy", "mdy" or "ymd", got {date_order!r}')
+    shapes = state_shape if isinstance(state_shape, list) else [] if state_shape is None else [state_shape]
+    if not all(isinstance(shape, tuple) for shape in shapes):
+        raise ValueError(f"state_shape must be a tuple or a list of tuples, got {state_shape!r}")
     check_size(path, os.path.getsize(path))
     try:
-        if suffix in TEXT:
-            from doqjax.files.tables import read_table  # pandas is slow to import.
+        if name.endswith(TABLES):
+            from doqjax.files import layout, tables  # pandas is slow to import.
 
-            states, times = read_table(path, [variable] if isinstance(variable, str) else variable, header)
+            table = layout.read_table(path, header, decimal, sheet)
             sample_axis = 0 if sample_axis is None else sample_axis
+            down_the_rows = np.ravel(sample_axis).tolist() in ([0], [-2])
+            states, series = tables.states_of(table, variable, fold if down_the_rows else None, date_order)
         else:
-            states = {".npy": _npy, ".npz": _npz, ".mat": _matlab}.get(suffix, _hdf5)(path, variable)
+            states = _read_array(path, variable)
         if states.dtype.kind not in "biufc" or states.ndim == 0 or states.size == 0:
             raise ValueError(f"expected an array of numbers, found shape {states.shape} and type {states.dtype}")
-        states = _samples_first(states.astype(states.dtype.newbyteorder("="), copy=False), sample_axis)
-        return states if fold is None else _fold(states, fold, times)
+        states = states.astype(states.dtype.newbyteorder("="), copy=False)
+        states = samples_first(states, sample_axis, [] if fold else shapes, name.endswith(".mat"))
+        if series and series.message:
+            warnings.warn(f"{path}: {series.message}", stacklevel=2)
+        if fold:
+            if not series and len(states) % fold:
+                raise ValueError(f"its {len(states)} rows do not fold into whole groups of {fold}")
+            states = states[series.rows] if series else states
+            states = states.reshape(-1, fold, *(states.shape[1:] if states[0].size > 1 else ()))
+        return fitted(states, shapes)
     except (FileNotFoundError, PermissionError, IsADirectoryError):
         raise
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def _choose(shapes: dict[str, tuple[int, ...]], variable: Any) -> str:
-    """The array asked for or, beside single numbers such as settings, the only one."""
-    listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items()) or "no array of numbers"
-    if variable is not None:
-        if not isinstance(variable, str) or variable.lstrip("/") not in shapes:
-            raise ValueError(f"it has no variable {variable!r}; it holds {listed}")
-        return variable.lstrip("/")
-    arrays = [name for name, shape in shapes.items() if math.prod(shape) > 1] or list(shapes)
-    if len(arrays) != 1:
-        raise ValueError(f"it holds {listed}" + "; choose one with variable= (--variable)" * bool(arrays))
-    return arrays[0]
+def _read_array(path: PathLike, variable: Any) -> np.ndarray:
+    suffix = Path(path).suffix.lower()
+    if suffix == ".npy":
+        return np.array(np.lib.format.open_memmap(path, "r"))  # Mapping checks the header against the file's size.
+    if suffix == ".npz":
+        return read_npz(path, variable)
+    import h5py  # h5py and SciPy are slow to import.
 
+    from doqjax.files.matlab import read_matlab
 
-def _npy(path: PathLike, variable: Any) -> np.ndarray:
-    return np.array(np.lib.format.open_memmap(path, "r"))  # Mapping checks the header against the file's size.
-
-
-def _npz(path: PathLike, variable: Any) -> np.ndarray:
-    with open_npz(path) as archive:
-        shapes = {}
-        for member in archive.zip.namelist():
-            with archive.zip.open(member) as file:
-                version = np.lib.format.read_magic(file)
-                read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-                shape, _, dtype = read(file)
-            check_size(path, math.prod(shape) * dtype.itemsize)
-            if dtype.kind in "biufc":
-                shapes[member.removesuffix(".npy")] = shape
-        return np.asarray(archive[_choose(shapes, variable)])
-
-
-def _matlab(path: PathLike, variable: Any) -> np.ndarray:
-    import h5py
-    import scipy.io
-
-    if h5py.is_hdf5(path):
-        return _hdf5(path, variable)
-    try:
-        shapes = {name: shape for name, shape, kind in scipy.io.whosmat(path) if kind in _MATLAB_NUMBERS}
-        name = _choose(shapes, variable)
-        check_size(path, 8 * math.prod(shapes[name]))
-        return np.asarray(scipy.io.loadmat(path, variable_names=[name])[name])
-    except (scipy.io.matlab.MatReadError, TypeError, IndexError) as error:
-        raise ValueError(f"it is not a whole MATLAB file ({error})") from error
-
-
-def _hdf5(path: PathLike, variable: Any) -> np.ndarray:
-    import h5py
-
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def note(name: str, node: Any) -> None:
-        if not isinstance(node, h5py.Dataset) or node.shape is None or name.startswith("#"):
-            return
-        kind = node.attrs.get("MATLAB_class")
-        numbers = node.dtype.kind in "biufc" or node.dtype.names in (("real", "imag"), ("re", "im"))
-        # A dataset may point into other files, which a reader of this one must not open.
-        if numbers and kind != b"char" and not (node.external or node.is_virtual or "MATLAB_empty" in node.attrs):
-            shapes[name] = node.shape if kind is None else node.shape[::-1]
-
-    with h5py.File(path, "r") as file:
-        file.visititems(note)
-        dataset = file[_choose(shapes, variable)]
-        check_size(path, dataset.size * dataset.dtype.itemsize)
-        array = np.asarray(dataset)
-        if names := array.dtype.names:
-            array = array[names[0]] + 1j * array[names[1]]
-        return array.T if "MATLAB_class" in dataset.attrs else array  # MATLAB stores its axes in reverse.
-
-
-def _samples_first(states: np.ndarray, sample_axis: Any) -> np.ndarray:
-    if sample_axis is None:
-        *others, last = states.shape
-        if others == [1] or (len(others) > 1 and last >= 100 * max(others)):
-            sample_axis = -1
-        elif others and last >= 20 * others[0] and last > max(others):
-            raise ValueError(
-                f"its shape {states.shape} may have the samples first or last: pass sample_axis=0 or -1 (--sample-axis)"
-            )
-        else:
-            sample_axis = 0
-    axes = np.atleast_1d(sample_axis).tolist()
-    states = np.moveaxis(states, axes, range(len(axes)))
-    return np.ascontiguousarray(states.reshape(-1, *states.shape[len(axes) :]))
-
-
-def _fold(states: np.ndarray, fold: int, times: Any) -> np.ndarray:
-    if fold < 1 or len(states) % fold:
-        raise ValueError(f"its {len(states)} rows do not fold into whole groups of {fold}")
-    if times is not None and fold < len(times):
-        # If the first two groups start at the same time of day, a later one that does not has slipped.
-        clock = times.iloc[::fold].str.extract(r"(\d+:\d\d)")[0].fillna("00:00").to_numpy()
-        if clock[0] == clock[1] and (slipped := clock != clock[0]).any():
-            raise ValueError(
-                f"rows are missing or repeated: a group of {fold} starts at {times.iloc[fold * slipped.argmax()]}"
-            )
-    return states.reshape(-1, fold, *(states.shape[1:] if states[0].size > 1 else ()))
+    if suffix != ".mat" and not h5py.is_hdf5(path):
+        raise ValueError("it is not an HDF5 or netCDF-4 file; the older HDF4 and netCDF-3 are not read")
+    return read_matlab(path, variable)  # It passes on any HDF5 file that MATLAB did not write.

@@ -1,193 +1,200 @@
-"""Finds the table of numbers in a text file. pandas parses it."""
+"""Decides which rows and columns of a table are states."""
 
-import collections
-import csv
-import itertools
-import re
-import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import pandas
 
-from doqjax.files.safety import PathLike
+from doqjax.files.cells import LABEL, SUMMARY, TOTAL, kind_of
+from doqjax.files.columns import Column, columns_of, decimal_of
+from doqjax.files.folding import Folded, fold_by_times
+from doqjax.files.layout import Table
+from doqjax.files.times import TIME_WORDS, Times, find_times
 
-_REAL = r"(\d+(\.\d*|,\d+)?|[.,]\d+)(e[-+]?\d+)?"
-_COMPLEX = rf"[-+−]?{_REAL}( ?[-+−] ?{_REAL})?[ij]"
-_NUMBER = re.compile(rf"[-+−]?({_REAL}|nan|inf)|{_COMPLEX}|\({_COMPLEX}\)", re.IGNORECASE)
-_COMMENT = r"#(?![A-Z/0]+[!?]|N/A|$)"  # A spreadsheet's errors start with # too.
-_STARTS = re.compile(r"\(?[-+−$€£]?[.,]?\d")
-_DATE = re.compile(r"\d+[-/.]\d+[-/.]\d+|\d:\d\d|^\d{4}-\d\d$|\d\W[^\W\d]{3,}\W+\d")
-_LABEL = re.compile(r"#|unnamed: 0|index|idx|id|row|sample|date|day|time|datetime|timestamp", re.IGNORECASE)
-_SUMMARY = re.compile(r"\W*(grand total|totals?|sum|mean|average)\W*", re.IGNORECASE)
-
-Rows = list[tuple[int, list[str]]]
+_IDENTIFIER = {"no", "nr", "num", "number", "index", "idx", "row", "sample", "code", "postcode", "zip", "key"}
+_NOTES = {"note", "notes", "comment", "comments", "remark", "remarks", "status", "flag", "flags", "quality"}
+_MOST_CLOSING_ROWS = 10
 
 
-class _Table(NamedTuple):
-    separator: str
-    decimal: str
-    first: int  # The first row of numbers.
-    names: list[str]  # Empty without a header.
-    numeric: list[int]  # The columns that hold numbers; the others are labels.
-    width: int
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
-
-
-def _split(lines: list[str], separator: str) -> Rows:
-    """The rows that hold anything, with their positions."""
-    lines = [line.strip() for line in lines] if separator == " " else lines
-    rows = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-    return [(at, cells) for at, row in rows if any(cells := [cell.strip() for cell in row])]
-
-
-def _separator(lines: list[str]) -> str:
-    """The first that splits most rows. A comma may be a decimal mark, and a space part of a date or number."""
-    body = [line for line in lines if any(map(str.isdigit, line))]
-    for separator in ";\t| ,":
-        rows = [row for _, row in _split(body[len(body) // 4 :], separator)]
-        numbers = [row for row in rows if len(row) > 1 and any(map(_is_number, row))]
-        if separator == " ":
-            numbers = [row for row in numbers if all(_is_number(c) or _DATE.match(c) and "," not in c for c in row)]
-        if 2 * len(numbers) > len(rows):
-            return separator
-    return ";"
-
-
-def _find_table(lines: list[str], header: bool | None) -> _Table:
-    separator = _separator(lines)
-    rows = [(at, row) for at, row in _split(lines, separator) if not re.match(_COMMENT, row[0])]
-    data = [row for _, row in rows if any(map(_is_number, row))]
-    body = data[len(data) // 3 :]
-    width = collections.Counter(map(len, body)).most_common(1)[0][0] if body else 0
-    columns = list(itertools.zip_longest(*body, fillvalue=""))[:width]
-    # A column is of numbers if any cell starts like one. Cells that turn out not to be are reported later.
-    numeric = [i for i, cells in enumerate(columns) if any(_STARTS.match(c) and not _DATE.search(c) for c in cells)]
-    if not numeric:
-        raise ValueError("its first lines hold no table of numbers; text must be saved as UTF-8")
-    counts = [sum(_is_number(row[i]) for i in numeric if i < len(row)) for _, row in rows]
-    first = next((index for index, count in enumerate(counts) if 2 * count >= len(numeric)), 0)
-    above = [row for _, row in rows[:first] if len(row) > numeric[-1] and row[numeric[-1]]]
-    if not above and separator == "," and _one_column(body, rows[:first], header):
-        return _find_table([f'"{line.strip()}"\n' for line in lines], header)._replace(separator=";")
-    if not above and (header or (header is None and _is_header([row for _, row in rows[first:]], numeric))):
-        above, first = [rows[first][1]], first + 1
-    if first == len(rows):
+def states_of(
+    table: Table, variable: str | Sequence[str] | None, fold: int | None, date_order: str | None
+) -> tuple[np.ndarray, Folded | None]:
+    """The numbers, with a row for each line, and which rows make whole periods if there are times to fold by."""
+    wanted = None if variable is None else _positions(table, [variable] if isinstance(variable, str) else variable)
+    decimal = decimal_of(table, wanted)
+    frame = _data_rows(table)
+    if frame.empty:
         raise ValueError("it has a header and no rows")
-    decimal = _decimal([row[i] for _, row in rows[first:] for i in numeric if i < len(row)], separator)
-    return _Table(separator, decimal, rows[first][0], above[0] if above else [], numeric, width)
-
-
-def _one_column(body: list[list[str]], above: Rows, header: bool | None) -> bool:
-    """Whether rows such as 1,5 are numbers with a decimal comma, and not pairs of whole numbers."""
-    if not all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in body):
-        return False
-    if any(len(row) == 1 or re.match(r"0\d", row[1]) for row in body):
-        return True
-    named = bool(above) and not above[-1][1][0].startswith("sep=")
-    if named and header is None:
-        raise ValueError(
-            f"{','.join(body[0])!r} may be one number under a header (pass header=True), "
-            "or two under a title (header=False)"
-        )
-    return named and bool(header)
-
-
-def _decimal(cells: list[str], separator: str) -> str:
-    commas = [cell for cell in cells if "," in cell]
-    if commas and separator != ";" and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
-        raise ValueError(f"{commas[0]!r} may have a decimal comma or a thousands separator: save it without")
-    return "," if commas else "."
-
-
-def _is_header(rows: list[list[str]], numeric: list[int]) -> bool:
-    """Whether the first row, though of numbers, names the columns."""
-    top, corners = rows[0], [row[0] for row in rows[1:4]]
-    over_dates = not re.search(r"\d", top[0]) and corners and all(map(_DATE.search, corners))
-    over_index = not top[0] and corners in (["0", "1", "2"][: len(corners)], ["1", "2", "3"])
-    counting = any(top == [str(start + i) for i in range(len(top))] for start in (0, 1)[: len(top) - 1])
-    fractions = not all(cell.lstrip("-").isdigit() for row in rows[1:] for cell in row)
-    if _LABEL.fullmatch(top[0]) or over_dates or over_index or (counting and fractions):
-        return True
-    steps = [np.diff([_to_number(row[i].replace(",", "."), ".") for i in numeric if i < len(row)]) for row in rows[:3]]
-    even = [len(step) > 2 and step[0] != 0 and np.allclose(step, step[0]) for step in steps]
-    if even[0] and len(even) > 1 and not any(even[1:]):
-        raise ValueError("its first row is evenly spaced, and may be a header: pass header=True or False (--header)")
-    return False
-
-
-def _to_number(cell: Any, decimal: str) -> complex:
-    if type(cell) in (int, float):
-        return complex(cell)
-    text = str(cell).replace(" ", "").replace("−", "-")
-    if not _is_number(text) or ("," if decimal == "." else ".") in text:
-        return np.nan
-    return complex(re.sub(r"[iI](?=\)?$)", "j", text.replace(",", ".")))
-
-
-def read_table(path: PathLike, wanted: Sequence[str] | None, header: bool | None) -> tuple[np.ndarray, Any]:
-    """The numbers, with a row for each line, and the first column of dates if there is one."""
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        try:
-            table = _find_table(file.readlines(2**16), header)
-        except csv.Error as error:
-            raise ValueError(f"it is not a table: {error}") from error
-        # pandas is much quicker on a path, but miscounts skipped lines that end in a bare carriage return.
-        source = Path(path).absolute() if file.newlines in ("\n", "\r\n") else file
-        file.seek(0)
-        # It types each stretch of a long column apart, so numbers and text may mix. `_to_number` takes both.
-        with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
-            frame = pandas.read_csv(
-                source, sep=r"\s+" if table.separator == " " else table.separator, decimal=table.decimal, header=None,
-                names=range(table.width + 1), index_col=False, skiprows=table.first, skip_blank_lines=False,
-                skipinitialspace=True, encoding_errors="replace",
-            )  # fmt: skip
-    if frame[table.numeric[-1]].isna().any():
-        frame = frame[frame.notna().any(axis=1) & ~frame[0].astype(str).str.match(_COMMENT)]
-    names = dict(enumerate(table.names))
-    labels = [column for column in range(table.width) if column not in table.numeric and frame[column].notna().any()]
-    if labels and _SUMMARY.fullmatch(str(frame[labels[0]].iloc[-1])):
-        frame = frame.iloc[:-1]
-    if frame[table.width].notna().any():
-        raise ValueError(
-            f"line {table.first + frame[table.width].notna().idxmax() + 1} has more than {table.width} cells"
-        )
-
+    columns = columns_of(table, frame, decimal)
+    if _closes_with_sum(columns):
+        columns = columns_of(table, frame.iloc[:-1], decimal)
+    times = find_times([column for column in columns if column.cells.name not in (wanted or ())])
     if wanted is None:
-        chosen = [column for column in table.numeric if not _is_label(frame[column], names.get(column), table)]
-    elif missing := [name for name in wanted if name not in table.names]:
-        raise ValueError(f"it has no column {missing[0]!r}; its columns are {table.names or 'unnamed'}")
-    else:
-        chosen = [table.names.index(name) for name in wanted]
-    numbers = np.array([_numbers(frame[column], names.get(column), table) for column in chosen]).T
-    dates = [frame[column].astype(str) for column in labels if _DATE.search(str(frame[column].iloc[0]))]
-    return numbers, dates[-1] if dates else None
+        chosen = _measurements(columns, times)
+    elif not (chosen := [c for at in wanted for c in columns if c.cells.name == at]) or len(chosen) < len(wanted):
+        raise ValueError(f"variable={variable!r} names no column that holds anything")
+    for column in chosen:
+        column.check(may_be_empty=bool(fold and times))
+    numbers = _side_by_side([column.numbers for column in chosen])
+    if not (fold and times):
+        return numbers, None
+    others = [column for column in columns if column not in chosen and column not in times.values()]
+    return numbers, fold_by_times(times, others, ~np.isnan(numbers).any(axis=1), fold, date_order)
 
 
-def _is_label(cells: Any, name: str | None, table: _Table) -> bool:
-    """Whether a leading column of numbers only names or counts the rows."""
-    if cells.name == table.numeric[-1] or cells.name > 1:
+def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:
+    numbers = np.empty((len(columns[0]), len(columns)), np.result_type(*{column.dtype for column in columns}))
+    for start in range(0, len(numbers), 4096):  # Blocks that fit the cache transpose several times faster.
+        numbers[start : start + 4096] = np.array([column[start : start + 4096] for column in columns]).T
+    return numbers
+
+
+def _positions(table: Table, names: Sequence[str]) -> list[int]:
+    """Columns go by their names, in any letter case, or else by their positions from 1."""
+    counted = [str(at + 1) for at in table.frame]
+
+    def position(name: str) -> int:
+        for spell in (str, str.casefold):
+            for row in [*table.headers, counted]:
+                found = [at for at, cell in enumerate(row[: len(counted)]) if spell(cell) == spell(name.strip())]
+                if len(found) > 1 and name:
+                    raise ValueError(
+                        f"several columns are called {name!r}; pass variable='{found[0] + 1}' for the first"
+                    )
+                if found:
+                    return found[0]
+        raise ValueError(f"it has no column {name!r}; its columns are {[*table.headers, counted][0]}")
+
+    return [position(str(name)) for name in names]
+
+
+def _data_rows(table: Table) -> pandas.DataFrame:
+    """The rows without the empty ones, the totals, repeated headers and closing notes."""
+    frame = table.frame
+    if all(cells.isna().any() for _, cells in frame.items()):
+        frame = frame.dropna(how="all")
+    spare: set[int] = set()
+    filled = (cells for _, cells in frame.items() if cells.notna().any())
+    for place, cells in enumerate(filled):
+        if cells.dtype.kind in "iufb":
+            continue
+        starts = np.asarray(cells).astype("U1")  # This is much quicker than looking at every cell.
+        texts = cells[(starts < "0") | (starts > "9")].dropna().astype(str).str.strip()
+        kinds = texts.map({text: kind_of(text) for text in texts.unique()})
+        texts = texts[kinds == "text"]
+        of_values = len(texts) < cells.count() and kind_of(cells.drop(texts.index).dropna().iloc[0]) != "empty"
+        # Among other text, a word such as Max or average may be a name or a grade.
+        if of_values or (place == 0 and not texts.str.fullmatch(TOTAL).all()):
+            spare |= set(texts.index[texts.str.fullmatch(SUMMARY if of_values else TOTAL)])
+        if of_values:
+            names = [row[cells.name] for row in table.headers if cells.name < len(row)]
+            spare |= set(texts.index[texts.isin(names)])
+        for line in reversed(frame.index[1:][-_MOST_CLOSING_ROWS:]):
+            text = texts.get(line, "")
+            apart = line - 1 not in frame.index or line - 1 in spare
+            is_note = place == 0 and frame.loc[line].count() == 1 and (apart or (of_values and frame.shape[1] > 1))
+            if text and (is_note or (_is_summary(text, frame, line) and (texts == text).sum() == 1)):
+                spare.add(line)
+            elif line not in spare:
+                break
+        if not of_values:
+            break  # Only the first column of text labels the rows.
+    return frame.drop(list(spare)) if spare else frame
+
+
+def _is_summary(label: str, frame: pandas.DataFrame, line: int) -> bool:
+    if label.lower() != "max":
+        return bool(SUMMARY.fullmatch(label))
+    numbers = frame.select_dtypes("number").loc[:line]
+    above = numbers[~frame.loc[:line].astype(str).apply(lambda c: c.str.fullmatch(SUMMARY)).any(axis=1)]
+    return bool((numbers.loc[line] == above.max()).any())
+
+
+def _closes_with_sum(columns: list[Column]) -> bool:
+    """Whether the last row is a total in another language, or without a label."""
+    numeric = [column for column in columns if column.kind == "number"]
+    labels = [column for column in columns if column.kind in ("time", "text")]
+    if numeric and numeric[0] is columns[0] and len(numeric) > 1 and np.isnan(numeric[0].numbers[-1]):
+        labels.append(numeric.pop(0))
+    odd = [c for c in labels if c.kind != "text" or kind_of(c.cells.iloc[-1]) == "empty"]
+    if (
+        not numeric
+        or len(numeric[0].cells) < (3 if odd else 5)
+        or any(kind_of(c.cells.iloc[-1]) == "time" for c in odd)
+    ):
         return False
-    if name and _LABEL.fullmatch(name):
+    rounding = 2e-3 if odd or len(numeric) > 1 else 1e-9  # A spreadsheet adds before it rounds.
+    summed = [c.numbers for c in numeric if not np.isnan(c.numbers[-1])]
+    if not all(np.isclose(values[-1], np.nansum(values[:-1]), rounding, 0) for values in summed):
+        summed = []
+    is_sum = any(np.count_nonzero(values) > 2 and values[-1] != 0 for values in summed)
+    if line := numeric[0].cells.index[-1] * (is_sum and not labels):
+        raise ValueError(f"line {line} is the sum of the rows above it: remove it, or label it Total")
+    for column in odd:
+        if not is_sum and column.kind == "time" and column.cells.iloc[:-1].notna().all():
+            column.refuse(column.cells.index[-1], "a time")
+    return is_sum
+
+
+def _measurements(columns: list[Column], times: Times) -> list[Column]:
+    numeric = [column for column in columns if column.kind == "number"]
+    if not numeric:
+        empty = [column.title for column in columns if column.kind == "empty"]
+        raise ValueError(f"column {empty[0]} is empty" if empty else "it holds no table of numbers")
+    chosen = [c for c in numeric if c not in times.values() and not (c is columns[0] and _is_label(c))] or numeric[-1:]
+    doubts = {c: "is empty" for c in columns if c.kind == "empty" and not c.words & _NOTES}
+    for column in {chosen[0], chosen[-1]} if len(chosen) > 2 else ():
+        rest = sum(other.numbers[:100] for other in chosen if other is not column)
+        adds_up = any(np.allclose(column.numbers[:100], rest / n, 2e-3, 0, True) for n in (1, len(chosen) - 1))
+        if adds_up and SUMMARY.fullmatch(column.name or ""):
+            chosen = [other for other in chosen if other is not column]
+        elif len(np.unique(rest)) > 4 and np.allclose(column.numbers[:100], rest, 1e-6, 0):
+            doubts[column] = "may be the total of the others"
+    if len(chosen) > 1:
+        doubts |= {c: "may identify or time the rows" for c in chosen if _may_identify(c, columns, times)}
+    if doubts:
+        column, doubt = next(iter(doubts.items()))
+        rest = [other.title for other in chosen if other not in doubts] or [chosen[-1].title]
+        raise ValueError(
+            f"column {column.title} {doubt}; name the columns of a state with variable= (--variable), "
+            f"such as {','.join(rest[:4])}{',...' * (len(rest) > 4)}"
+        )
+    return chosen
+
+
+def _is_label(column: Column) -> bool:
+    """Whether a leading column of numbers only names or counts the rows."""
+    steps = np.diff(column.numbers.real)
+    if column.name == "":
+        return column.is_whole or bool((steps > 0).all() or (steps < 0).all())
+    return bool(LABEL.fullmatch(column.name or "") or (len(steps) >= 4 and (steps == 1).all()))
+
+
+def _may_identify(column: Column, columns: list[Column], times: Times) -> bool:
+    leads, timely = column is columns[0], column.words & TIME_WORDS
+    if not (leads or timely or column.is_whole):
+        return False
+    values = column.numbers.real[~np.isnan(column.numbers)]
+    steps = np.diff(values)
+    ordered = len(steps) > 1 and ((steps >= 0).all() or (steps <= 0).all()) and steps.any()
+    even = ordered and len(steps) >= 9 and np.allclose(steps, steps[0], 1e-3, 0)
+    if (timely and ordered) or (leads and (even or column.name == "")):
         return True
-    steps = pandas.to_numeric(cells, errors="coerce").diff().iloc[1:]
-    unnamed = name == "" and ((steps > 0).all() or (steps % 1 == 0).all())
-    return cells.name == 0 and bool(unnamed or (len(cells) >= 5 and (steps == 1).all()))
-
-
-def _numbers(cells: Any, name: str | None, table: _Table) -> np.ndarray:
-    if cells.dtype.kind in "iuf":
-        values = cells.to_numpy(float)
-    else:
-        values = np.array([_to_number(cell, table.decimal) for cell in cells])
-        values = values if cells.astype(str).str.contains("[ij]", case=False).any() else values.real
-    if (wrong := np.isnan(values)).any():
-        cell, line = cells.iloc[wrong.argmax()], table.first + cells.index[wrong.argmax()] + 1
-        found = "is empty or NaN" if pandas.isna(cell) else f"holds {cell!r}, which is not a number"
-        raise ValueError(f"line {line}, column {name or cells.name + 1}, {found}")
-    return values
+    if not column.is_whole:
+        return False
+    if timely or column.names_meters or column.words & _IDENTIFIER or LABEL.fullmatch(column.name or ""):
+        return True
+    distinct = len(np.unique(values))
+    if (even and abs(steps[0]) == 1) or (
+        3 * distinct <= len(values) and values.min(initial=np.inf) >= 10_000 and distinct < 100
+    ):
+        return True
+    if not times:
+        return False
+    stamps = pandas.DataFrame({role: time.cells for role, time in times.items()})
+    before_times = column.cells.name < min(time.cells.name for time in times.values()) < columns[-1].cells.name - 1 + 1
+    tells_apart = (
+        2 * distinct <= len(values)
+        and stamps.duplicated().mean() > 0.25 > 10 * stamps.assign(_=column.cells).duplicated().mean()
+    )
+    return bool((before_times and max(t.cells.name for t in times.values()) < columns[-1].cells.name) or tells_apart)

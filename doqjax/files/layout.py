@@ -1,0 +1,290 @@
+"""Finds where the table in a text file or workbook starts, and has pandas parse all of it."""
+
+import csv
+import gzip
+import io
+import itertools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas
+
+from doqjax.files import safety
+from doqjax.files.cells import EMPTY, LABEL, SUMMARY, decimal_mark, kind_of, to_number
+from doqjax.files.safety import PathLike, check_size, check_zip
+
+_SAMPLED_LINES = 100
+_NO_SEPARATOR, _NO_MARK = "\x1f", "\x1e"  # No file has these, so they stand for no separator and no decimal mark.
+_VALUES = ("number", "time", "broken")
+# A spreadsheet's errors start with # too, and so does a header whose first name is #.
+_COMMENT = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*(?:"?#(?![A-Z/0]+[!?]|N/A|#*"?[,;\t|])|%(?![,;\t|])).*', re.MULTILINE)
+_UNIT = re.compile(r"[\[(].*[\])]|[-=:%]*|units?|[µumkMG]?(Wh?|VA?|A|s|Hz|m|g|J|varh?)|dBm?|°.|h|min", re.IGNORECASE)
+
+
+class Table(NamedTuple):
+    frame: pandas.DataFrame  # The rows under the header, indexed by their lines. Columns go by position.
+    headers: list[list[str]]  # The rows that could name the columns, with the likeliest first.
+    separator: str
+    decimal: str | None  # If None, numbers with a point or a comma are still text.
+    decimal_given: bool
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class _NoTable(ValueError):
+    pass
+
+
+def read_table(path: PathLike, header: bool | None, decimal: str | None, sheet: str | None) -> Table:
+    suffix = Path(path).suffix.lower()
+    if suffix == ".xlsx":
+        return _read_workbook(path, header, decimal, sheet)
+    data = _unpack(path) if suffix == ".gz" else Path(path).read_bytes()
+    try:
+        return _parse(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data, header, decimal)
+    except (_NoTable, csv.Error) as error:
+        raise ValueError("it is not text in UTF-8; save it as that" if b"\0" in data else str(error)) from error
+
+
+def _unpack(path: PathLike) -> bytes:
+    with gzip.open(path) as file:
+        check_size(path, file.seek(safety.MAX_BYTES + 1))  # Seeking unpacks without keeping anything.
+        file.seek(0)
+        return file.read()
+
+
+def _read_workbook(path: PathLike, header: bool | None, decimal: str | None, sheet: str | None) -> Table:
+    check_zip(path)
+    try:
+        # openpyxl warns about styles and other parts that hold no numbers.
+        with warnings.catch_warnings(action="ignore"), pandas.ExcelFile(path, engine="openpyxl") as book:
+            names = [name for name in book.sheet_names if sheet is None or name.casefold() == sheet.casefold()]
+            if not names:
+                raise ValueError(f"it has no sheet {sheet!r}; its sheets are {book.sheet_names}")
+            for name in names:  # pandas fills in the whole rectangle up to the last cell.
+                check_size(path, 8 * (book.book[name].max_row or 1) * (book.book[name].max_column or 1))
+            frames = book.parse(names, header=None, dtype=object, na_filter=False)
+    except (KeyError, SyntaxError) as error:
+        raise ValueError(f"it is not a whole workbook ({error})") from error
+    texts = {name: frame.to_csv(header=False, index=False, lineterminator="\n") for name, frame in frames.items()}
+    counts = {name: frame.map(kind_of).eq("number").sum(axis=None).sum() for name, frame in frames.items()}
+    filled = [name for name in names if counts[name] > 1] or names[:1]
+    if len(filled) > 1:
+        raise ValueError(f"its sheets {filled} all hold numbers; choose one with sheet= (--sheet)")
+    return _parse(texts[filled[0]].encode(), header, decimal, ",")
+
+
+def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str | None = None) -> Table:
+    """Lines from all over the file tell how to split it. What each column holds is judged later, from all of it."""
+    commented = data
+    if b"#" in data or b"%" in data:
+        data = _COMMENT.sub(b"", data)
+    lines = _sample(data)
+    separator = separator or _separator(lines)
+    sample = [row.cells for row in _rows(lines, separator) if any(kind_of(cell) in _VALUES for cell in row.cells)]
+    sample = sample[len(sample) // 3 :]  # The top may be titles and settings.
+    columns = [Counter(map(kind_of, cells)) for cells in itertools.zip_longest(*sample, fillvalue="")]
+    usual = [max((*_VALUES, "text"), key=counts.__getitem__) if counts.keys() - {"empty"} else "" for counts in columns]
+    width = Counter(map(len, sample)).most_common(1)[0][0] if sample else 0
+    kinds = {at: kind for at, kind in enumerate(usual[:width]) if kind in _VALUES}
+    if not kinds:
+        raise _NoTable("it holds no table of numbers")
+
+    above, body = _top(_rows(_lines(data), separator), kinds, width, header)
+    headers = _headers(above, kinds) or _commented_header(commented, body[0].line, separator, width)
+    if not headers:
+        title = above[-1] if above and above[-1].line == body[0].line - 1 else None
+        if separator in ", " and _is_one_column(sample + [row.cells for row in body], separator, above, header):
+            return _parse(commented, header, decimal, _NO_SEPARATOR)
+        if header or (header is None and _is_header([row.cells for row in body], kinds)):
+            headers, above, body = [body[0].cells], body[:1], body[1:]
+        elif title and header is None:
+            headers = _short_header(title, body, separator, width)
+    if not body:
+        raise ValueError("it has a header and no rows")
+    if separator == " ":  # Names with spaces in them do not line up with the columns.
+        headers = [names for names in headers if len(names) == width]
+
+    cells = [cell for row in sample for cell in row]
+    mark = decimal or decimal_mark(cells) or ("." if separator == "," and "." in "".join(cells) else None)
+    width = max(map(len, [[""] * width, *headers[:1]]))
+    frame = _frame(data, body[0].line, separator, mark, max(width, len(columns)) + 1)
+    if (extra := frame.iloc[:, width:].notna().any(axis=1)).any():
+        raise ValueError(f"line {extra.idxmax()} has more than {width} cells")
+    return Table(frame.iloc[:, :width], headers, separator, mark, decimal is not None)
+
+
+def _lines(data: bytes) -> Iterator[str]:
+    return (line.decode("utf-8-sig", "replace") for line in io.BytesIO(data))
+
+
+def _sample(data: bytes) -> list[str]:
+    file, lines = io.BytesIO(data), []
+    while line := file.readline():
+        lines.append(line)
+        if len(data) > 2**12 and len(lines) > 3 and (skip := len(data) // _SAMPLED_LINES) > len(line):
+            file.seek(skip, io.SEEK_CUR)
+            file.readline()
+    # A line with an odd number of quotes is part of a cell with a line break.
+    return list(_lines(b"".join(line if line.count(b'"') % 2 == 0 else line.replace(b'"', b"") for line in lines)))
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[_Row]:
+    """The rows that hold anything, each with the line that it starts on."""
+    spaced = (" ".join(line.split()) for line in lines) if separator == " " else lines
+    reader, line = csv.reader(spaced, delimiter=separator, skipinitialspace=True), 1
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield _Row(line, cells)
+        line = reader.line_num + 1
+
+
+def _separator(lines: list[str]) -> str:
+    """The first that splits most rows. A comma may be a decimal mark, and a space part of a date or a number."""
+    lines = [line for line in lines if re.search(r"\d", line)]
+    lines = lines[len(lines) // 3 :]
+    for separator in ";\t| ,":
+        rows = [row.cells for row in _rows(lines, separator) if len(row.cells) > 1]
+        if separator == " ":
+            rows = [row for row in rows if all(kind_of(c) == "number" or "," not in c for c in row)]
+            rows = [row for row in rows if all(kind_of(c) in ("number", "time", "empty") for c in row[1:])]
+        if 2 * sum(any(kind_of(cell) in _VALUES for cell in row) for row in rows) > len(lines):
+            return separator
+    return _NO_SEPARATOR
+
+
+def _kinds(cells: list[str], kinds: dict[int, str]) -> tuple[list[str], int]:
+    """What a row holds in the columns of values, and in how many of them that is the usual thing."""
+    found = [kind_of(cells[at]) if at < len(cells) else "empty" for at in kinds]
+    return found, sum(kind == usual for kind, usual in zip(found, kinds.values(), strict=True))
+
+
+def _is_names(cells: list[str], kinds: dict[int, str]) -> bool:
+    found, usual = _kinds(cells, kinds)
+    over_times = ("text", "time") in zip(found, kinds.values(), strict=True) and not SUMMARY.fullmatch(cells[0])
+    return found[-1] != "empty" and (not usual or over_times or bool(LABEL.fullmatch(cells[0])))
+
+
+def _top(rows: Iterator[_Row], kinds: dict[int, str], width: int, header: bool | None) -> tuple[list[_Row], list[_Row]]:
+    """The rows above the data, and its first few rows. A damaged row counts as data, so that it is reported."""
+    top: list[_Row] = []
+    for row in rows:
+        top.append(row)
+        found, usual = _kinds(row.cells, kinds)
+        if 2 * usual > len(kinds) and "text" not in found and not _is_names(row.cells, kinds):
+            break
+    start = len(top) - 1
+    if named := [at for at, row in enumerate(top) if _is_names(row.cells, kinds)]:
+        start = named[-1] + 1
+        while not header and start - 2 in named and top[start - 2].line + 1 == top[start - 1].line:
+            found, usual = _kinds(top[start - 1].cells, kinds)
+            if not (usual or "broken" in found or len(kinds) == 1 < width) or _is_units(top[start - 1].cells):
+                break
+            start -= 1
+    else:
+        while start:
+            found, usual = _kinds(top[start - 1].cells, kinds)
+            joined = top[start - 1].line + 1 == top[start].line and len(top[start - 1].cells) >= width
+            if not usual or ("text" in found and not joined):
+                break
+            start -= 1
+    return top[:start], top[start:] + list(itertools.islice(rows, 3))
+
+
+def _is_units(cells: list[str]) -> bool:
+    return 2 * sum(bool(_UNIT.fullmatch(cell)) for cell in cells) >= len(cells) and not any(map(LABEL.fullmatch, cells))
+
+
+def _headers(above: list[_Row], kinds: dict[int, str]) -> list[list[str]]:
+    """The rows of names, from the nearest up. A row of units gives way to the row just above it."""
+    rows = [row for row in reversed(above) if _is_names(row.cells, kinds)]
+    if len(rows) > 1 and rows[1].line + 1 == rows[0].line and _is_units(rows[0].cells):
+        rows[:2] = rows[1::-1]
+    return [row.cells for row in rows]
+
+
+def _commented_header(data: bytes, start: int, separator: str, width: int) -> list[list[str]]:
+    """The names in a comment just above the data, as `numpy.savetxt` writes them."""
+    lines = itertools.islice(_lines(data), max(start - 2, 0), start - 1)
+    rows = [row.cells for row in _rows((line[1:] for line in lines if line[0] in "#%"), separator)]
+    return [row for row in rows if len(row) == width > 1 and all(kind_of(cell) == "text" for cell in row)]
+
+
+def _short_header(title: _Row, body: list[_Row], separator: str, width: int) -> list[list[str]]:
+    """R writes no name over its row names. In other files, too few names are a sign of commas inside numbers."""
+    if len(title.cells) == width - 1 > 1 and [row.cells[0] for row in body] == list("1234"[: len(body)]):
+        return [["", *title.cells]]
+    if separator == "," and 1 < len(title.cells) < width and "number" not in map(kind_of, title.cells):
+        raise ValueError(
+            f"line {title.line} has {len(title.cells)} names for {width} columns: put numbers with commas in quotes, "
+            "or pass header=False (--no-header) if it is a title"
+        )
+    return []
+
+
+def _is_one_column(rows: list[list[str]], separator: str, above: list[_Row], header: bool | None) -> bool:
+    """Whether rows such as 1,5 are single numbers, and not pairs."""
+    if max(map(len, rows)) == 1 or not all(kind_of(separator.join(row)) == "number" for row in rows):
+        return False
+    if any(len(row) == 1 or re.match(r"0\d", row[1]) for row in rows):
+        return True
+    named = bool(above) and not above[-1].cells[0].startswith("sep=")
+    if named and header is None:
+        raise ValueError(
+            f"{separator.join(rows[0])!r} may be one number under a header (pass header=True), "
+            "or two under a title (header=False)"
+        )
+    return named and bool(header)
+
+
+def _is_header(rows: list[list[str]], kinds: dict[int, str]) -> bool:
+    """Whether the first row, though of numbers, names the columns."""
+    top, corners = rows[0], [row[0] for row in rows[1:4]]
+    over_index = corners in (["0", "1", "2"][: len(corners)], ["1", "2", "3"]) or kinds.get(0) != "number"
+    counting = any(top == [str(start + i) for i in range(len(top))] for start in (0, 1)[: len(top) - 1])
+    fractions = any(re.search(r"\d[.,]\d", cell) for row in rows[1:] for cell in row)
+    if (not top[0] and corners and all(corners) and over_index) or (counting and fractions):
+        return True
+    numbers = [[c.replace(",", ".") for at, c in enumerate(row) if kinds.get(at) == "number"] for row in rows[:3]]
+    steps = [np.diff([to_number(cell, ".", False) for cell in row]) for row in numbers]
+    even = [len(step) > 2 and step[0] != 0 and np.allclose(step, step[0]) for step in steps]
+    years = fractions and len(numbers[0]) > 1 and all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers[0])
+    if years or (even[0] and len(even) > 1 and not any(even[1:])):
+        raise ValueError("its first row may be numbers that name the columns: pass header=True or False (--header)")
+    return False
+
+
+def _frame(data: bytes, start: int, separator: str, decimal: str | None, width: int) -> pandas.DataFrame:
+    file = io.BytesIO(data)
+    for _ in range(start - 1):
+        file.readline()
+    options: dict[str, Any] = {}
+    # Before version 3.1, pandas reads only 17 digits by default, and counts leading zeros among them. Its exact
+    # parser is slow, and takes a point for the decimal mark whatever it is told.
+    if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):
+        long = b"0" * 15 in data.translate(bytes.maketrans(b"123456789", b"0" * 9), b".")
+        options["float_precision"] = None if not long else "round_trip" if decimal == "." else "legacy"
+    # It types each stretch of a long column apart, so numbers and text may mix.
+    with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
+        warnings.simplefilter("error", pandas.errors.ParserWarning)
+        try:
+            frame = pandas.read_csv(
+                file, sep=r"\s+" if separator == " " else separator, decimal=decimal or _NO_MARK, header=None,
+                names=range(width), index_col=False, skip_blank_lines=False, skipinitialspace=True,
+                na_values=EMPTY, encoding_errors="replace", **options,
+            )  # fmt: skip
+        except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
+            if "EOF inside string" in str(error):
+                raise ValueError("a quote is opened and never closed") from error
+            line = int(found[1]) if (found := re.search(r"line (\d+)", str(error))) else 1
+            raise ValueError(f"line {start + line - 1} has more than {width - 1} cells") from error
+    frame.index += start
+    return frame
