@@ -19,7 +19,7 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
     """`others` are the columns that are neither times nor states, and `filled` marks the rows with readings."""
     if not filled.any():
         raise ValueError("every row has an empty reading")
-    keys = [c.cells for c in others if c.names_meters and c.cells.nunique() * max(fold, 2) <= len(filled)]
+    keys = [c.cells for c in others if c.names_meters and 2 * c.cells.nunique() <= len(filled)]
     # A meter may be named only on its first row.
     meters = (
         pandas.concat(keys, axis=1)
