@@ -153,12 +153,29 @@ def test_the_command_line_settles_axes_by_the_problem(tmp_path, monkeypatch, cap
     np.save("train.npy", points.reshape(8, 1, 3, 1))
     scipy.io.savemat("test.mat", {"points": points.T})
     Path("today.csv").write_text('a,b,c\n"5,000",5,9\n0,1,2\n')
-    assert main("design squared_error --states train.npy --test test.mat --size 2 --out b.npz --json".split()) == 0
+    assert (
+        main(
+            [
+                "design",
+                "squared_error",
+                "--states",
+                "train.npy",
+                "--test",
+                "test.mat",
+                "--size",
+                "2",
+                "--out",
+                "b.npz",
+                "--json",
+            ]
+        )
+        == 0
+    )
     assert json.loads(capsys.readouterr().out)["mean_utility"] == pytest.approx(0, abs=1e-4)
-    assert main("encode b.npz --states test.mat --json".split()) == 0
+    assert main(["encode", "b.npz", "--states", "test.mat", "--json"]) == 0
     indices = json.loads(capsys.readouterr().out)
     assert indices in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
-    assert main("encode b.npz --states today.csv --decimal , --json".split()) == 0
+    assert main(["encode", "b.npz", "--states", "today.csv", "--decimal", ",", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == [indices[-1], indices[0]]
 
 

@@ -76,6 +76,8 @@ def test_only_measurements_become_states(tmp_path, text):
         ("site;kind;ok\nnorth;export;yes\nday;clock;KWh\n03.02.2025;00:00;1,5\n", {"variable": "kwh"}, [[1.5]]),
         ("1,5.5\n2,6.5\n3,1\n4,2\n5,9\n", {"variable": ["2", "1"]}, [[5.5, 1], [6.5, 2], [1, 3], [2, 4], [9, 5]]),
         ("land,2023,2024\nDE,1.5,2\nFR,3,4.5\n", {"header": True}, [[1.5, 2], [3, 4.5]]),
+        ("km,time_ns\n1.5,9.5e8\n3.5,70000000.5\n7,2e9\n", {}, [[1.5, 9.5e8], [3.5, 70000000.5], [7, 2e9]]),
+        ("time\n3.5\n1.5\n9\n2\n", {"fold": 2}, [[3.5, 1.5], [9, 2]]),
         ("who,a\nAnn,1.5\nBo,9\nMax,2\n", {}, [[1.5], [9], [2]]),
     ],
 )
@@ -119,6 +121,7 @@ def rows(form, count=12):
         ("date,a\n2025-01-01,1\n2025-01-02,4\n2025-01-03,2\nPeak,4\n", "line 5, column date, holds 'Peak'"),
         ("a,meterID\n" + rows("{x},{two}"), "column meterID may identify.*variable="),
         ("a,Anlage\n" + rows("{x},5550001"), "column Anlage may identify"),
+        ("date,time,a\n" + rows("2025-01-1{two},{i},{x}"), "column time may"),
         ("a,n\n" + rows("{x},{i}"), "column n may identify"),
         ("a,Time (s)\n" + rows("{x},{half}"), r"column Time \(s\) may identify or time"),
         (rows("{half},{x}"), "column 1 may identify or time.*such as 2"),

@@ -1,4 +1,3 @@
-import numpy as np
 import pandas
 import pytest
 
@@ -144,6 +143,7 @@ def test_dates_without_a_clock(tmp_path):
         ([*lines(HOURS[:5]), "2025-13-45 05:00,1", *lines(HOURS[6:])], "line 7, column when, holds '2025-13-45"),
         ([*lines(HOURS[:5]), "2025-01-30 05:00,oops", *lines(HOURS[6:])], "line 7, column kwh, holds 'oops'"),
         ([f"{t}," for t in HOURS], "column kwh is empty"),
+        ([*lines(HOURS[:5], lambda t: t.value), ",1", *lines(HOURS[6:], lambda t: t.value)], "line 7, column when"),
         (["00:00,1.5", "12:00,2.5"] * 3, "order of the rows"),
     ],
 )

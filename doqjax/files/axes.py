@@ -34,7 +34,7 @@ def _ways(given: tuple[int, ...], shape: Shape) -> set[tuple[int, ...]]:
 def _sample_axis(given: tuple[int, ...], shapes: Sequence[Shape], matlab: bool) -> int:
     axes = list(range(len(given)))
     long = [axis for axis in axes if given[axis] > 1]
-    if shapes and all(1 < len(long) <= len(shape) + 1 < len(given) for shape in [max(shapes, key=len)]):
+    if shapes and 1 < len(long) <= max(map(len, shapes)) + 1 < len(given):  # The axes of length 1 are spare.
         axes = long
     first_fits, last_fits = (
         any(_ways(given[:axis] + given[axis + 1 :], shape) for shape in shapes) for axis in (axes[0], axes[-1])

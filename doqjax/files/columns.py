@@ -2,7 +2,7 @@
 
 import functools
 import re
-from typing import Any
+from collections import Counter
 
 import numpy as np
 import pandas
@@ -26,14 +26,24 @@ class Column:
         """One of "empty", "number", "time" and "text". One number makes a column of numbers, unless it is of times."""
         if self.cells.dtype.kind in "iuf":
             return "empty" if np.isnan(self.numbers[:1]).all() and np.isnan(self.numbers).all() else "number"
-        cells = np.asarray(self.cells)
-        spread = [kind_of(cell) for cell in cells[:: len(cells) // 100 + 1]]
-        if 2 * spread.count("time") > len(spread):
-            return "time"
-        kinds = [kind_of(cell) for cell in self.cells.dropna().unique()]
-        if "number" in kinds or 2 * kinds.count("broken") > len(kinds):
+        spread = [kind_of(cell) for cell in np.asarray(self.cells)[:: len(self.cells) // 100 + 1]]
+        if "number" in spread or 2 * spread.count("time") > len(spread):
+            return "time" if spread.count("time") > spread.count("number") else "number"
+        kinds = Counter(map(kind_of, self.cells.dropna().unique().tolist()))
+        filled = kinds.total() - kinds["empty"]
+        if kinds["number"] or 2 * kinds["broken"] > filled:
             return "number"
-        return "time" if 2 * kinds.count("time") > len(kinds) else "text" if set(kinds) - {"empty"} else "empty"
+        return "time" if 2 * kinds["time"] > filled else "text" if filled else "empty"
+
+    @functools.cached_property
+    def texts(self) -> pandas.Series:
+        """The cells that hold words."""
+        cells = self.cells.iloc[:0]
+        if self.cells.dtype.kind not in "iuf":
+            starts = np.asarray(self.cells).astype("U1")  # This is much quicker than looking at every cell.
+            cells = self.cells[(starts < "0") | (starts > "9")].dropna()
+        texts = cells.astype(str).str.strip()
+        return texts if self.kind == "text" else texts[texts.isin([t for t in texts.unique() if kind_of(t) == "text"])]
 
     @functools.cached_property
     def numbers(self) -> np.ndarray:
@@ -47,21 +57,19 @@ class Column:
     def is_whole(self) -> bool:
         if self.kind != "number" or np.iscomplexobj(self.numbers):
             return False
-        # The first few settle most columns.
-        fractions = (abs(np.modf(part)[0]) for part in (self.numbers[:100], self.numbers))
+        fractions = (abs(np.modf(part)[0]) for part in (self.numbers[:100], self.numbers))  # The top settles most.
         return not any((part > 0).any() for part in fractions) and not np.isnan(self.numbers).all()
 
     def check(self, may_be_empty: bool) -> None:
-        wrong = self.cells[np.isnan(self.numbers)]
-        if may_be_empty:
-            wrong = wrong.dropna()[lambda cells: cells.map(kind_of) != "empty"]
-        if len(wrong):
-            self.refuse(wrong.index[0], "a number")
+        wrong = np.flatnonzero(np.isnan(self.numbers))
+        for at, cell in zip(wrong, np.asarray(self.cells)[wrong], strict=True):
+            if not may_be_empty or kind_of(cell) != "empty":
+                self.refuse(self.cells.index[at], "a number")
 
     def refuse(self, line: int, expected: str) -> None:
         cell = self.cells[line]
         found = "is empty or NaN" if kind_of(cell) == "empty" else f"holds {str(cell)!r}, which is not {expected}"
-        if kind_of(cell) == expected.split()[-1] == "number":
+        if expected == "a number" and kind_of(cell) == "number":
             found = (
                 f"holds {cell!r}, but the decimal mark is {self._decimal[0]!r}; if it has a thousands separator, "
                 f"pass decimal={self._decimal[0]!r} (--decimal)"
@@ -76,14 +84,12 @@ def columns_of(table: Table, frame: pandas.DataFrame, decimal: str) -> list[Colu
     return [column for column in columns if column.name or column.kind != "empty"]
 
 
-def decimal_of(table: Table, used: Any) -> str:
+def decimal_of(table: Table, used: list[int] | None) -> str:
     """The decimal mark, from all the cells. `used` are the positions of the columns that must not be in doubt."""
     if table.decimal:
         return table.decimal
-    texts = {
-        at: [str(c).strip() for c in cells.dropna().unique()]
-        for at, cells in table.frame.select_dtypes(exclude="number").items()
-    }
+    unparsed = table.frame.select_dtypes(exclude="number")
+    texts = {at: [str(cell).strip() for cell in cells.dropna().unique()] for at, cells in unparsed.items()}
     if proved := decimal_mark(cell for cells in texts.values() for cell in cells):
         return proved
     # Every number with a mark now looks like 1,234 or 1.234. The separator's custom decides, unless the same

@@ -19,18 +19,7 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
     """`others` are the columns that are neither times nor states, and `filled` marks the rows with readings."""
     if not filled.any():
         raise ValueError("every row has an empty reading")
-    keys = [c.cells for c in others if c.names_meters and 2 * c.cells.nunique() <= len(filled)]
-    # A meter may be named only on its first row.
-    meters = (
-        pandas.concat(keys, axis=1)
-        .ffill()
-        .astype(str)
-        .groupby([key.name for key in keys], sort=False, dropna=False)
-        .ngroup()
-        .to_numpy()
-        if keys
-        else np.zeros(len(filled), int)
-    )
+    meters = _meters(others, len(filled))
     clock = time_of_day(times)
     readings = []
     for days in dates(times, date_order) or [_count_days(np.asarray(clock), meters)]:
@@ -49,6 +38,14 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
     if not len(best.rows):
         raise ValueError(f"no period is whole with fold={fold}: {best.message}")
     return best
+
+
+def _meters(columns: list[Column], count: int) -> np.ndarray:
+    """Numbers each row's meter. A meter may be named on its first row only."""
+    keys = [column.cells.ffill() for column in columns if column.names_meters and 2 * column.cells.nunique() <= count]
+    if not keys:
+        return np.zeros(count, int)
+    return keys[0].groupby(keys, sort=False, dropna=False).ngroup().to_numpy()
 
 
 def _repeats(*keys: np.ndarray) -> float:

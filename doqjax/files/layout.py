@@ -75,7 +75,7 @@ def _read_workbook(path: PathLike, header: bool | None, decimal: str | None, she
     except (KeyError, SyntaxError) as error:
         raise ValueError(f"it is not a whole workbook ({error})") from error
     texts = {name: frame.to_csv(header=False, index=False, lineterminator="\n") for name, frame in frames.items()}
-    counts = {name: frame.map(kind_of).eq("number").sum(axis=None).sum() for name, frame in frames.items()}
+    counts = {name: (frame.map(kind_of) == "number").to_numpy().sum() for name, frame in frames.items()}
     filled = [name for name in names if counts[name] > 1] or names[:1]
     if len(filled) > 1:
         raise ValueError(f"its sheets {filled} all hold numbers; choose one with sheet= (--sheet)")
@@ -115,10 +115,11 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
 
     cells = [cell for row in sample for cell in row]
     mark = decimal or decimal_mark(cells) or ("." if separator == "," and "." in "".join(cells) else None)
-    width = max(map(len, [[""] * width, *headers[:1]]))
-    frame = _frame(data, body[0].line, separator, mark, max(width, len(columns)) + 1)
-    if (extra := frame.iloc[:, width:].notna().any(axis=1)).any():
-        raise ValueError(f"line {extra.idxmax()} has more than {width} cells")
+    width = max(width, len(headers[0]) if headers else 0)
+    frame = _frame(data, "".join(lines), body[0].line, separator, mark, max(width, len(columns)) + 1)
+    for line, extra in frame.iloc[:, width:].dropna(how="all").iterrows():
+        if any(kind_of(cell) != "empty" for cell in extra):
+            raise ValueError(f"line {line} has more than {width} cells")
     return Table(frame.iloc[:, :width], headers, separator, mark, decimal is not None)
 
 
@@ -262,7 +263,7 @@ def _is_header(rows: list[list[str]], kinds: dict[int, str]) -> bool:
     return False
 
 
-def _frame(data: bytes, start: int, separator: str, decimal: str | None, width: int) -> pandas.DataFrame:
+def _frame(data: bytes, sample: str, start: int, separator: str, decimal: str | None, width: int) -> pandas.DataFrame:
     file = io.BytesIO(data)
     for _ in range(start - 1):
         file.readline()
@@ -270,7 +271,7 @@ def _frame(data: bytes, start: int, separator: str, decimal: str | None, width: 
     # Before version 3.1, pandas reads only 17 digits by default, and counts leading zeros among them. Its exact
     # parser is slow, and takes a point for the decimal mark whatever it is told.
     if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):
-        long = b"0" * 15 in data.translate(bytes.maketrans(b"123456789", b"0" * 9), b".")
+        long = re.search(r"\d{14}", sample) or b"000000" in data
         options["float_precision"] = None if not long else "round_trip" if decimal == "." else "legacy"
     # It types each stretch of a long column apart, so numbers and text may mix.
     with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
@@ -278,7 +279,7 @@ def _frame(data: bytes, start: int, separator: str, decimal: str | None, width: 
         try:
             frame = pandas.read_csv(
                 file, sep=r"\s+" if separator == " " else separator, decimal=decimal or _NO_MARK, header=None,
-                names=range(width), index_col=False, skip_blank_lines=False, skipinitialspace=True,
+                names=range(width), index_col=False, skip_blank_lines=False, skipinitialspace=separator + " " in sample,
                 na_values=EMPTY, encoding_errors="replace", **options,
             )  # fmt: skip
         except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
