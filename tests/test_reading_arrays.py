@@ -153,30 +153,16 @@ def test_the_command_line_settles_axes_by_the_problem(tmp_path, monkeypatch, cap
     np.save("train.npy", points.reshape(8, 1, 3, 1))
     scipy.io.savemat("test.mat", {"points": points.T})
     Path("today.csv").write_text('a,b,c\n"5,000",5,9\n0,1,2\n')
-    assert (
-        main(
-            [
-                "design",
-                "squared_error",
-                "--states",
-                "train.npy",
-                "--test",
-                "test.mat",
-                "--size",
-                "2",
-                "--out",
-                "b.npz",
-                "--json",
-            ]
-        )
-        == 0
-    )
-    assert json.loads(capsys.readouterr().out)["mean_utility"] == pytest.approx(0, abs=1e-4)
-    assert main(["encode", "b.npz", "--states", "test.mat", "--json"]) == 0
-    indices = json.loads(capsys.readouterr().out)
+
+    def run(line):
+        assert main([*line.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    report = run("design squared_error --states train.npy --test test.mat --size 2 --out b.npz")
+    assert report["mean_utility"] == pytest.approx(0, abs=1e-4)
+    indices = run("encode b.npz --states test.mat")
     assert indices in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
-    assert main(["encode", "b.npz", "--states", "today.csv", "--decimal", ",", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == [indices[-1], indices[0]]
+    assert run("encode b.npz --states today.csv --decimal ,") == [indices[-1], indices[0]]
 
 
 @pytest.mark.parametrize("names", ["ri", "IQ", "QI", ("Im", "Re"), ("real", "imag")])

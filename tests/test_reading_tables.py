@@ -37,6 +37,8 @@ def workbook(path, **sheets):
         "date,a,b\n2025-01-01,1.5,-2\n2025-01-02,0.25,4.5\n2025-01-03,3,7\nMin,0.25,-2\nMax,3,7\n",
         "date,a,b\n2025-01-01,1.5,-2\n2025-01-02,0.25,4.5\n2025-01-03,3,7\nSource: the utility\n",
         "who,a,b\nAnn,1.5,-2\nBo,0.25,4.5\nCy,3,7\nMean,1.58,3.17\nTotal,4.75,9.5\n",
+        "who,a,b\nAnn,1.5,-2\nTotal Energies,0.25,4.5\nCy,3,7\n",
+        "who,a,b\nAnn,1.5,-2\nBo,0.25,4.5\nNorth total,1.75,2.5\nCy,3,7\nSouth total,3,7\nGrand total,4.75,9.5\n",
         "who,grade,a,b\nAnn,good,1.5,-2\nBo,average,0.25,4.5\nMax,average,3,7\n",
         "who,a,b\nAnn,1.5,-2\n#Bo,9,9\nCy #2,0.25,4.5\n# a note, with, many, commas, in it\nDi,3,7\n",
         "a,b\n1.5,-2\n#9,9\n0.25,4.5\n% 8,8\n3,7\n",
@@ -102,6 +104,10 @@ def rows(form, count=12):
         ("a,b,c\n" + "0.5,,0.25\n" * 9000 + "0.5,1,0.25\n", "line 2, column b, is empty"),
         ("a,b,c\n0.5,,0.25\n1.5,,2\n", "column b is empty.*variable="),
         ("day;clock;kwh\n" + "03.02.2025;00:00;\n" * 9000 + "03.02.2025;00:00;0,5\n", "line 2, column kwh, is empty"),
+        ("a\n1.5\nnan\n2\n", "line 3, column a, is empty or NaN"),
+        ("1.5,2\nNaN,NaN\n3,4\n", "line 2, column 1, is empty or NaN"),
+        ("a,b\n1.5,2\n3", "line 3, column b, is empty"),
+        ("street,a\n12 High St,1.5\n3 Low Rd,2\n", "column street.*variable="),
         ("site,a\nnorth,\nsouth,2\neast,3\n", "line 2, column a, is empty"),
         ("site,a\nnorth,1\nsouth,2\neast,\n", "line 4, column a, is empty"),
         ("site,a\nnorth,failed\nsouth,2\neast,3\n", "line 2, column a, holds 'failed'"),
@@ -133,6 +139,11 @@ def rows(form, count=12):
 def test_a_doubt_names_its_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_one_long_number_far_down_keeps_its_digits(tmp_path):
+    states = read(tmp_path, "0.5\n" * 7001 + "0.0000000000000012345678\n" + "0.5\n" * 7000)
+    assert states[7001, 0] == 1.2345678e-15
 
 
 def test_one_cell_far_down_settles_the_decimal_mark(tmp_path):

@@ -33,6 +33,11 @@ def read(tmp_path, head, rows, fold=24, **options):
         ("when", lambda t: f"{t:%Y-%m-%d %H:%M}".removesuffix(" 00:00")),
         ("when", lambda t: t + pandas.Timedelta(hours=1)),
         ("when", lambda t: t + pandas.Timedelta(seconds=t.hour * 7 % 5 - 2)),
+        ("when", "%Y%m%d %H:%M"),
+        ("when", "%Y-%m-%d %H"),
+        ("when", "%d.%m.%Y %H.%M"),
+        ("date,clock,half", "%m/%d/%Y,%I:%M,%p"),
+        ("t", lambda t: 3600 * (24 * t.day_of_year + t.hour)),
         ("clock,date", "%H:%M,%Y/%m/%d"),
         ("date,start", "%m/%d/%Y,%I:%M %p"),
         ("date,start,end", lambda t: f"{t:%d.%m.%Y,%H:%M},{t + pandas.Timedelta(hours=1):%H:%M}"),
@@ -115,6 +120,20 @@ def test_meters_are_kept_apart(tmp_path, names):
         read(tmp_path, "channel,when,kwh", rows, variable="kwh")
     with pytest.raises(ValueError, match="no period is whole"):
         read(tmp_path, "meter,when,kwh", rows[:24:2] + rows[25:48:2], variable="kwh")
+
+
+def test_other_columns_are_no_meters(tmp_path):
+    rows = [f"{row},{at // 12 % 2},{at % 2}" for at, row in enumerate(lines(HOURS))]
+    assert read(tmp_path, "when,meter 1,tariff id,meter 2", rows, variable="meter 1") == DAYS
+
+
+def test_a_column_called_end_closes_its_steps(tmp_path):
+    with pytest.warns(UserWarning, match="1 cut short"):
+        assert read(tmp_path, "End time,kwh", lines(HOURS[:-3], lambda t: t + pandas.Timedelta(hours=1))) == DAYS[:3]
+
+
+def test_a_date_on_its_first_row_only(tmp_path):
+    assert read(tmp_path, "date,clock,kwh", lines(HOURS, lambda t: f"{'' if t.hour else t.date()},{t:%H:%M}")) == DAYS
 
 
 def test_dates_with_two_readings_ask_which(tmp_path):

@@ -19,7 +19,9 @@ class Column:
         self.cells, self.name, self._decimal = cells, name, (decimal, decimal_given)
         self.title = name or str(cells.name + 1)
         self.words = words(name or "")
-        self.names_meters = bool(self.words & _METER)
+        # Names such as "meter 2" and "sensor voltage" are those of measurements.
+        plain = self.words <= _METER | {"no", "nr", "number", "name", "code"} and not re.search(r"\d", name or "")
+        self.names_meters = "id" in self.words or (plain and bool(self.words & _METER))
 
     @functools.cached_property
     def kind(self) -> str:
@@ -69,11 +71,13 @@ class Column:
     def refuse(self, line: int, expected: str) -> None:
         cell = self.cells[line]
         found = "is empty or NaN" if kind_of(cell) == "empty" else f"holds {str(cell)!r}, which is not {expected}"
-        if expected == "a number" and kind_of(cell) == "number":
+        if expected == "a number" and not np.isnan(to_number(cell, self._decimal[0], certain=True)):
             found = (
                 f"holds {cell!r}, but the decimal mark is {self._decimal[0]!r}; if it has a thousands separator, "
                 f"pass decimal={self._decimal[0]!r} (--decimal)"
             )
+        elif expected == "a number" and np.isnan(self.numbers).all():
+            found += "; to leave the column out, name the others with variable= (--variable)"
         raise ValueError(f"line {line}, column {self.title}, {found}")
 
 

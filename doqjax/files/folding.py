@@ -19,8 +19,11 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
     """`others` are the columns that are neither times nor states, and `filled` marks the rows with readings."""
     if not filled.any():
         raise ValueError("every row has an empty reading")
-    meters = _meters(others, len(filled))
+    meters = _meters(others, times)
     clock = time_of_day(times)
+    name = next((times[role].words for role in ("hour", "clock", "date") if role in times), set())
+    named_end = bool(name & {"end", "ending"}) and "start" not in name
+    ends = clock is not None and (named_end or (clock.max() == DAY and clock.min() > 0))
     readings = []
     for days in dates(times, date_order) or [_count_days(np.asarray(clock), meters)]:
         seconds = days if clock is None else days + clock
@@ -29,7 +32,6 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
             if clock is not None or (seconds % DAY).any():
                 raise ValueError("most of its times are repeated, and no column tells the rows apart")
             seconds = _spread_over_days(seconds, meters)
-        ends = clock is not None and clock.max() == DAY and clock.min() > 0
         readings.append(_fold(seconds, meters, filled, fold, ends))
     likely = [reading for reading in readings if reading.density > 0.5] or readings
     if any(not np.array_equal(reading.rows, likely[0].rows) for reading in likely):
@@ -40,12 +42,19 @@ def fold_by_times(times: Times, others: list[Column], filled: np.ndarray, fold: 
     return best
 
 
-def _meters(columns: list[Column], count: int) -> np.ndarray:
+def _meters(columns: list[Column], times: Times) -> np.ndarray:
     """Numbers each row's meter. A meter may be named on its first row only."""
-    keys = [column.cells.ffill() for column in columns if column.names_meters and 2 * column.cells.nunique() <= count]
-    if not keys:
-        return np.zeros(count, int)
-    return keys[0].groupby(keys, sort=False, dropna=False).ngroup().to_numpy()
+    stamps = [column.cells.to_numpy() for column in times.values()]
+    meters = np.zeros(len(stamps[0]), int)
+    for column in columns:
+        if column.names_meters:
+            codes, names = pandas.factorize(column.cells.ffill(), use_na_sentinel=False)
+            changes = np.count_nonzero(np.diff(codes))
+            # Meters come in blocks, take turns, or share their times. A tariff's number does none of these.
+            apart = changes < len(names) or changes > 0.75 * len(codes) or _repeats(codes, *stamps) < _repeats(*stamps)
+            if apart and 2 * len(names) <= len(codes):
+                meters = pandas.factorize(meters * len(names) + codes)[0]
+    return meters
 
 
 def _repeats(*keys: np.ndarray) -> float:
@@ -95,7 +104,7 @@ def _step(seconds: np.ndarray, meters: np.ndarray) -> float:
 
 
 def _slots(seconds: np.ndarray, filled: np.ndarray, step: float, fold: int, ends: bool) -> np.ndarray:
-    """The steps from the start of a period to each row."""
+    """The steps from the start of a period to each row. With `ends`, a time marks the end of its step."""
     first, period = seconds[filled].min(), step * fold
     if step >= 28 * DAY:
         months = seconds.astype("datetime64[s]").astype("datetime64[M]").astype(float)
@@ -103,10 +112,11 @@ def _slots(seconds: np.ndarray, filled: np.ndarray, step: float, fold: int, ends
             return ((months - months[filled].min()) // count).astype(np.int64)
     if step >= DAY or period < 3600 or (period % DAY and DAY % period):
         return np.round((seconds - first) / step).astype(np.int64)
-    slots = ((seconds + min(step / 10, 30)) // step).astype(np.int64)  # A reading may come a little early.
+    slack = min(step / 10, 30)  # A reading may come a little early or late.
+    slots = ((seconds - slack if ends else seconds + slack) // step).astype(np.int64)
     per_day = round(DAY / step)
     # Times from one step after midnight up to a midnight mark the ends of their steps.
-    slots -= ends or (per_day > 2 and slots.min() % per_day == 1 and slots.max() % per_day == 0)
+    slots -= not ends and per_day > 2 and slots.min() % per_day == 1 and slots.max() % per_day == 0
     return slots + (slots[filled].min() // -per_day) * per_day
 
 

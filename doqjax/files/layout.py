@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import re
+import statistics
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -93,7 +94,7 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
     sample = sample[len(sample) // 3 :]  # The top may be titles and settings.
     columns = [Counter(map(kind_of, cells)) for cells in itertools.zip_longest(*sample, fillvalue="")]
     usual = [max((*_VALUES, "text"), key=counts.__getitem__) if counts.keys() - {"empty"} else "" for counts in columns]
-    width = Counter(map(len, sample)).most_common(1)[0][0] if sample else 0
+    width = max(statistics.multimode(map(len, sample)), default=0)
     kinds = {at: kind for at, kind in enumerate(usual[:width]) if kind in _VALUES}
     if not kinds:
         raise _NoTable("it holds no table of numbers")
@@ -116,11 +117,15 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
     cells = [cell for row in sample for cell in row]
     mark = decimal or decimal_mark(cells) or ("." if separator == "," and "." in "".join(cells) else None)
     width = max(width, len(headers[0]) if headers else 0)
-    frame = _frame(data, "".join(lines), body[0].line, separator, mark, max(width, len(columns)) + 1)
-    for line, extra in frame.iloc[:, width:].dropna(how="all").iterrows():
-        if any(kind_of(cell) != "empty" for cell in extra):
-            raise ValueError(f"line {line} has more than {width} cells")
-    return Table(frame.iloc[:, :width], headers, separator, mark, decimal is not None)
+    names, text = range(max(width, len(columns)) + 1), "".join(lines)
+    # One column keeps a NaN as text, which tells a row of them from an empty row.
+    missing = {at: [""] if at == min(kinds) else [*EMPTY, "NaN", "NA", "N/A", "NULL"] for at in names}
+    frame = _frame(
+        data, body[0].line, width, names=names, sep=r"\s+" if separator == " " else separator,
+        decimal=mark or _NO_MARK, skipinitialspace=separator + " " in text, na_values=missing, keep_default_na=False,
+        **_precision(data, text, mark),
+    )  # fmt: skip
+    return Table(frame, headers, separator, mark, decimal is not None)
 
 
 def _lines(data: bytes) -> Iterator[str]:
@@ -157,7 +162,7 @@ def _separator(lines: list[str]) -> str:
         if separator == " ":
             rows = [row for row in rows if all(kind_of(c) == "number" or "," not in c for c in row)]
             rows = [row for row in rows if all(kind_of(c) in ("number", "time", "empty") for c in row[1:])]
-        if 2 * sum(any(kind_of(cell) in _VALUES for cell in row) for row in rows) > len(lines):
+        if 2 * sum(any(kind_of(cell) in _VALUES for cell in row) for row in rows) >= max(len(lines), 1):
             return separator
     return _NO_SEPARATOR
 
@@ -263,29 +268,36 @@ def _is_header(rows: list[list[str]], kinds: dict[int, str]) -> bool:
     return False
 
 
-def _frame(data: bytes, sample: str, start: int, separator: str, decimal: str | None, width: int) -> pandas.DataFrame:
+def _precision(data: bytes, sample: str, decimal: str | None) -> dict[str, Any]:
+    """Before version 3.1, pandas keeps only 17 digits by default, and counts leading zeros among them."""
+    if tuple(map(int, pandas.__version__.split(".")[:2])) >= (3, 1):
+        return {}
+    zeros = 4 * np.flatnonzero(np.frombuffer(data, "u4", len(data) // 4) == int.from_bytes(b"0000"))
+    if not re.search(r"\d{14}", sample) and not any(b"0000000" in data[max(at - 3, 0) : at + 7] for at in zeros):
+        return {}
+    # Its exact parser is slow, and takes a point for the decimal mark whatever it is told.
+    return {"float_precision": "round_trip" if decimal == "." else "legacy"}
+
+
+def _frame(data: bytes, start: int, width: int, **options: Any) -> pandas.DataFrame:
+    """The rows from line `start` on. Cells beyond `width` are an error."""
     file = io.BytesIO(data)
     for _ in range(start - 1):
         file.readline()
-    options: dict[str, Any] = {}
-    # Before version 3.1, pandas reads only 17 digits by default, and counts leading zeros among them. Its exact
-    # parser is slow, and takes a point for the decimal mark whatever it is told.
-    if tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1):
-        long = re.search(r"\d{14}", sample) or b"000000" in data
-        options["float_precision"] = None if not long else "round_trip" if decimal == "." else "legacy"
-    # It types each stretch of a long column apart, so numbers and text may mix.
+    # pandas types each stretch of a long column apart, so numbers and text may mix.
     with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
         warnings.simplefilter("error", pandas.errors.ParserWarning)
         try:
             frame = pandas.read_csv(
-                file, sep=r"\s+" if separator == " " else separator, decimal=decimal or _NO_MARK, header=None,
-                names=range(width), index_col=False, skip_blank_lines=False, skipinitialspace=separator + " " in sample,
-                na_values=EMPTY, encoding_errors="replace", **options,
-            )  # fmt: skip
+                file, header=None, index_col=False, skip_blank_lines=False, encoding_errors="replace", **options
+            )
         except (pandas.errors.ParserError, pandas.errors.ParserWarning) as error:
             if "EOF inside string" in str(error):
                 raise ValueError("a quote is opened and never closed") from error
             line = int(found[1]) if (found := re.search(r"line (\d+)", str(error))) else 1
-            raise ValueError(f"line {start + line - 1} has more than {width - 1} cells") from error
+            raise ValueError(f"line {start + line - 1} has more than {width} cells") from error
     frame.index += start
-    return frame
+    for line, extra in frame.iloc[:, width:].dropna(how="all").iterrows():
+        if any(kind_of(cell) != "empty" for cell in extra):
+            raise ValueError(f"line {line} has more than {width} cells")
+    return frame.iloc[:, :width]

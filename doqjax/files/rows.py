@@ -1,9 +1,11 @@
 """Leaves out the rows of a table that are no measurements: empty rows, totals, repeated headers and notes."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas
 
-from doqjax.files.cells import SUMMARY, TOTAL, kind_of
+from doqjax.files.cells import SUMMARY, TOTAL, kind_of, words
 from doqjax.files.columns import Column, columns_of
 from doqjax.files.layout import Table
 
@@ -41,7 +43,7 @@ def _labelled(columns: list[Column], headers: list[list[str]]) -> set[int]:
             repeats_header = texts.isin([row[at] for row in headers if at < len(row)])
             spare.update(texts.index[texts.str.fullmatch(SUMMARY) | repeats_header])
         elif column is columns[0] and not (totals := texts.str.fullmatch(TOTAL)).all():
-            spare.update(texts.index[totals])
+            spare.update(_totals(texts[totals], columns))
     # Among other text, a word such as Max or average may be a name or a grade. It must close the table to count.
     lines = columns[0].cells.index if columns else []
     for line in lines[:0:-1]:
@@ -49,6 +51,15 @@ def _labelled(columns: list[Column], headers: list[list[str]]) -> set[int]:
             break
         spare.add(line)
     return spare
+
+
+def _totals(labels: pandas.Series, columns: list[Column]) -> Iterator[int]:
+    """A label with more words may be a name, so its row must add up the rows since the last such label."""
+    numbers = [pandas.Series(c.numbers.real, c.cells.index) for c in columns if c.kind == "number"]
+    for (line, label), start in zip(labels.items(), [0, *labels.index], strict=False):
+        sums = (np.isclose(cells[line], cells.loc[start + 1 : line - 1].sum(), _ROUNDING, 0) for cells in numbers)
+        if words(label) <= {"grand", "sub", "subtotal", "total", "totals", "sum"} or any(sums):
+            yield line
 
 
 def _is_note(line: int, columns: list[Column]) -> bool:

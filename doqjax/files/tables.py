@@ -115,7 +115,7 @@ def _may_identify(column: Column, columns: list[Column], times: list[Column]) ->
         return False
     named = named_as_time or column.names_meters or column.words & _IDENTIFIER or LABEL.fullmatch(column.name or "")
     recurs = 2 * column.cells.nunique() <= len(values)
-    if named or (even and abs(steps[0]) == 1) or (long and recurs):
+    if named or (even and abs(steps[0]) == 1) or (long and recurs and column.cells.nunique() <= 100):
         return True
     before_times = times and all(column.cells.name < time.cells.name < columns[-1].cells.name for time in times)
     return bool(before_times or (times and recurs and _tells_apart(column, times)))

@@ -5,29 +5,32 @@ import re
 import numpy as np
 import pandas
 
-from doqjax.files.cells import kind_of
+from doqjax.files.cells import LABEL, kind_of
 from doqjax.files.columns import Column
 
 DAY = 86400
 Times = dict[str, Column]
-"""The columns by their roles: "date", "clock", "elapsed", or one of the parts below."""
+"""The columns by their roles: "date", "clock", "half" for AM and PM, "elapsed", or one of the parts below."""
 
 _PARTS = {  # These are each part's names, and its largest value. An hour may be written as 2330.
     "year": ({"year"}, 2200),
     "month": ({"month"}, 12),
     "day": ({"day"}, 100_000),
-    "hour": ({"hour", "hr", "time", "stunde", "heure", "hora", "ora"}, 2400),
-    "minute": ({"minute"}, 59),
+    "hour": ({"hour", "hr", "h", "time", "stunde", "heure", "hora", "ora"}, 2400),
+    "minute": ({"minute", "min"}, 59),
     "slot": ({"period", "interval", "slot"}, 300),
 }
 _DATE_WORDS = {"date", "datetime", "timestamp", "epoch", "unix"}
-TIME_WORDS = _DATE_WORDS.union(*(names for names, _ in _PARTS.values()), {"t", "week", "weekday", "seconds"})
+TIME_WORDS = _DATE_WORDS.union(*(names for names, _ in _PARTS.values()), {"t", "week", "weekday"}) - {"h", "min"}
 _CLOCK = re.compile(
     r"(?<![\d:])(?P<hour>\d\d?)(?:[:h](?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?|(?=\s?[ap]\.?m\b))"
     r"\s?(?:(?P<half>[ap])\.?m\b)?",
     re.IGNORECASE,
 )
+_FROM_CLOCK_ON = re.compile(rf"[\sT,_]+{_CLOCK.pattern}.*", re.IGNORECASE)
 _NUMERIC_DATE = r"(?<!\d)(\d{1,4})([-/.])(\d\d?)[-/.](\d{1,4})(?!\d)"
+_SPELLINGS = [(r"^(\d{4})(\d\d)(\d\d)\b", r"\1-\2-\3"), (r"(\d[ T]\d\d?)\.(\d\d)(\.\d\d)?$", r"\1:\2")]
+_SPELLINGS += [(r"([-/.]\d+[ T]\d\d?)$", r"\1:00")]
 _UNIX_YEARS = (6e8, 4e9)  # These are 1989 and 2096 in Unix time.
 _SHEET_YEARS = (25569, 73000)  # These are 1970 and 2099 in a spreadsheet's count of days.
 
@@ -51,13 +54,18 @@ def find_times(columns: list[Column], are_spare: bool) -> Times:
         times |= {role: parts[role] for role in ("year", "month", "day")}
     elif not dates and "day" in parts and _share_in_order(parts["day"].numbers) == 1:
         times["day"] = parts["day"]
+    for column in columns if clocks else ():
+        if column.kind == "text" and column.texts.str.fullmatch(r"[ap]\.?m\.?", case=False).all():
+            times["half"] = column
     role = "hour" if "hour" in parts else "slot"
     if role in parts and not clocks and _is_time_of_day(parts[role], times):
         times |= {role: parts[role] for role in (role, "minute") if role in parts}
     for column in () if times else columns:
-        named = column.words & (_DATE_WORDS | {"time"})
-        if named and column in numeric and (column is columns[0] or are_spare and _share_in_order(column.numbers) == 1):
-            return {"elapsed": column}
+        named, leads = column.words & (_DATE_WORDS | {"time"}), column is columns[0]
+        if column in numeric and (named or column.words == {"t"}):
+            in_order = _share_in_order(column.numbers) > 0.8
+            if (leads and LABEL.fullmatch(column.name or "")) or (in_order and (leads or are_spare)):
+                return {"elapsed": column}
         if named and column.kind == "text" and column.texts.str.contains(r"\d").all():
             column.refuse(column.cells.first_valid_index(), "a time in a known spelling")
     return times
@@ -129,8 +137,9 @@ def time_of_day(times: Times) -> np.ndarray | None:
     column = times.get("clock") or times.get("date")
     if column is None or column.kind != "time":
         return None
-    codes, cells = pandas.factorize(column.cells.fillna(""))
-    seconds = np.array([_read_clock(str(cell)) for cell in cells.tolist()])[codes]
+    texts = _texts(column)
+    codes, cells = pandas.factorize(texts + " " + _texts(times["half"]) if "half" in times else texts)
+    seconds = np.array([_read_clock(cell) for cell in cells.tolist()])[codes]
     if "clock" not in times:
         if np.isnan(seconds).all():
             return None
@@ -138,6 +147,15 @@ def time_of_day(times: Times) -> np.ndarray | None:
     if (wrong := ~(seconds <= DAY)).any():
         column.refuse(column.cells.index[wrong.argmax()], "a time of day")
     return seconds
+
+
+def _texts(column: Column) -> pandas.Series:
+    """The cells, with a date such as 20250203 and a clock such as 14.30 or 14 after a date spelled as usual."""
+    texts = column.cells.fillna("").astype(str).str.strip()
+    for odd, usual in _SPELLINGS:
+        if texts.iloc[:100].str.count(odd).any():
+            texts = texts.str.replace(odd, usual, regex=True)
+    return texts
 
 
 def _read_clock(cell: str) -> float:
@@ -158,8 +176,10 @@ def dates(times: Times, order: str | None) -> list[np.ndarray]:
     if column.kind == "number":
         column.check(may_be_empty=False)
         return [np.asarray(_from_numbers(column.numbers)) if "date" in times else column.numbers]
-    before_clock = column.cells.fillna("").astype(str).str.replace(rf"(?i)[\sT,_]*{_CLOCK.pattern}.*", "", regex=True)
-    codes, cells = pandas.factorize(before_clock)
+    texts = _texts(column)
+    if len(times) > 1:  # Beside a clock, a date may be written on its first row only.
+        texts = texts.mask(texts == "").ffill().fillna("")
+    codes, cells = pandas.factorize(texts.str.replace(_FROM_CLOCK_ON, "", regex=True))
     readings = [_seconds(reading)[codes] for reading in _read_dates(pandas.Series(cells, dtype=object), order)]
     best = min(readings, key=lambda seconds: np.isnan(seconds).sum())
     if np.isnan(best).any():
