@@ -122,6 +122,11 @@ def test_meters_are_kept_apart(tmp_path, names):
         read(tmp_path, "meter,when,kwh", rows[:24:2] + rows[25:48:2], variable="kwh")
 
 
+def test_a_meter_keeps_its_name_in_any_letter_case(tmp_path):
+    rows = [f"{'North ' if at % 7 else 'NORTH'},{row}" for at, row in enumerate(lines(HOURS))]
+    assert read(tmp_path, "site,when,kwh", rows) == DAYS
+
+
 def test_other_columns_are_no_meters(tmp_path):
     rows = [f"{row},{at // 12 % 2},{at % 2}" for at, row in enumerate(lines(HOURS))]
     assert read(tmp_path, "when,meter 1,tariff id,meter 2", rows, variable="meter 1") == DAYS

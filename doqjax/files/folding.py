@@ -48,7 +48,8 @@ def _meters(columns: list[Column], times: Times) -> np.ndarray:
     meters = np.zeros(len(stamps[0]), int)
     for column in columns:
         if column.names_meters:
-            codes, names = pandas.factorize(column.cells.ffill(), use_na_sentinel=False)
+            spelled = column.cells.ffill().astype(str).str.normalize("NFKC").str.casefold().str.strip(" .")
+            codes, names = pandas.factorize(spelled, use_na_sentinel=False)
             changes = np.count_nonzero(np.diff(codes))
             # Meters come in blocks, take turns, or share their times. A tariff's number does none of these.
             apart = changes < len(names) or changes > 0.75 * len(codes) or _repeats(codes, *stamps) < _repeats(*stamps)

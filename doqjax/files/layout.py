@@ -103,7 +103,9 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
     headers = _headers(above, kinds) or _commented_header(commented, body[0].line, separator, width)
     if not headers:
         title = above[-1] if above and above[-1].line == body[0].line - 1 else None
-        if separator in ", " and _is_one_column(sample + [row.cells for row in body], separator, above, header):
+        if separator in ", " and _is_one_column(
+            sample + [row.cells for row in body], separator, above, header, decimal
+        ):
             return _parse(commented, header, decimal, _NO_SEPARATOR)
         if header or (header is None and _is_header([row.cells for row in body], kinds)):
             headers, above, body = [body[0].cells], body[:1], body[1:]
@@ -179,9 +181,23 @@ def _is_names(cells: list[str], kinds: dict[int, str]) -> bool:
     return found[-1] != "empty" and (not usual or over_times or bool(LABEL.fullmatch(cells[0])))
 
 
+def _settings(head: list[_Row], kinds: dict[int, str]) -> list[_Row]:
+    """The pairs of a name and a value above an empty line and the header. They may look just like data."""
+    for at, row in enumerate(head):
+        if at and head[at - 1].line + 1 < row.line and _is_names(row.cells, kinds):
+            return head[:at]
+        if kind_of(row.cells[0]) != "text" or any(row.cells[2:]):
+            break
+        if _is_names(row.cells, kinds) and all(kind_of(cell) == "text" for cell in row.cells[:2]):
+            break
+    return []
+
+
 def _top(rows: Iterator[_Row], kinds: dict[int, str], width: int, header: bool | None) -> tuple[list[_Row], list[_Row]]:
     """The rows above the data, and its first few rows. A damaged row counts as data, so that it is reported."""
-    top: list[_Row] = []
+    head = list(itertools.islice(rows, _SAMPLED_LINES))
+    top = _settings(head, kinds)
+    rows = itertools.chain(head[len(top) :], rows)
     for row in rows:
         top.append(row)
         found, usual = _kinds(row.cells, kinds)
@@ -236,11 +252,13 @@ def _short_header(title: _Row, body: list[_Row], separator: str, width: int) -> 
     return []
 
 
-def _is_one_column(rows: list[list[str]], separator: str, above: list[_Row], header: bool | None) -> bool:
+def _is_one_column(
+    rows: list[list[str]], separator: str, above: list[_Row], header: bool | None, decimal: str | None
+) -> bool:
     """Whether rows such as 1,5 are single numbers, and not pairs."""
     if max(map(len, rows)) == 1 or not all(kind_of(separator.join(row)) == "number" for row in rows):
         return False
-    if any(len(row) == 1 or re.match(r"0\d", row[1]) for row in rows):
+    if decimal == separator or any(len(row) == 1 or re.match(r"0\d|\d{17}|\d{3,}[eE]", row[1]) for row in rows):
         return True
     named = bool(above) and not above[-1].cells[0].startswith("sep=")
     if named and header is None:

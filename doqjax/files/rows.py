@@ -38,6 +38,8 @@ def _labelled(columns: list[Column], headers: list[list[str]]) -> set[int]:
     spare: set[int] = set()
     labels = next((column for column in columns if column.kind == "text"), None)
     for column in columns:
+        if column.cells.dtype.kind in "iuf":
+            continue
         texts, at = column.texts, column.cells.name
         if column.kind != "text":
             repeats_header = texts.isin([row[at] for row in headers if at < len(row)])
