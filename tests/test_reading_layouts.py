@@ -58,7 +58,7 @@ def write_table(random, folder, names, rows):
     return path, decimal
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [*range(200), 3505, 3890, 6962])
 def test_tables(tmp_path, seed):
     random = np.random.default_rng(seed)
     count, width = pick(random, 6, 20, 300), random.integers(1, 6)
@@ -78,7 +78,7 @@ def test_tables(tmp_path, seed):
     np.testing.assert_allclose(states, truth, rtol=1e-14)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(150), 1485])
 def test_time_series(tmp_path, seed):
     random = np.random.default_rng(seed)
     fold, count, meters = pick(random, 24, 48, 96), random.integers(5, 9), pick(random, 1, 1, 2)
@@ -104,10 +104,14 @@ def test_time_series(tmp_path, seed):
     order = pick(random, 1, -1)
     path, decimal = write_table(random, tmp_path, [*["meter"] * bool(ids), *stamps, "kwh"], rows[::order])
     answers = {"decimal": decimal, "variable": "kwh", "date_order": "dmy" if date[1] == "d" else "mdy"}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        states = read_with_answers(path, answers, fold=fold)
     first_seen = list(dict.fromkeys(places[::order, 0].tolist()))
     whole = (present & filled)[first_seen].reshape(-1, fold).all(axis=1)
+    if not whole.any():
+        with pytest.raises(ValueError, match="no period is whole"):
+            read_states(path, fold=fold, **answers)
+        return
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        states = read_with_answers(path, answers, fold=fold)
     np.testing.assert_allclose(states, truth[first_seen].reshape(-1, fold)[whole], rtol=1e-14)
     assert [f"left out {(~whole).sum()} of" in str(one.message) for one in caught] == [True] * (not whole.all())
 

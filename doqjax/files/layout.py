@@ -266,6 +266,14 @@ def _is_one_column(
             f"{separator.join(rows[0])!r} may be one number under a header (pass header=True), "
             "or two under a title (header=False)"
         )
+    # Decimals are written to one length, or without closing zeros. Anything else proves that the rows are pairs.
+    fractions = [row[1] for row in rows]
+    possible = len(set(map(len, fractions))) == 1 or not any(re.fullmatch(r"\d+0", cell) for cell in fractions)
+    if separator == "," and possible and not named and header is None and decimal is None:
+        raise ValueError(
+            f"{','.join(rows[0])!r} may be one number or two: "
+            'pass decimal="," for one, or decimal="." for two (--decimal)'
+        )
     return named and bool(header)
 
 
