@@ -189,6 +189,17 @@ def test_a_workbook_folds_by_its_dates_and_times(tmp_path):
     assert days.tolist() == [[3, 3.06, 3.12, 3.18], [4, 4.06, 4.12, 4.18]]
 
 
+def test_a_workbooks_numbers_keep_their_values_beside_text_with_commas(tmp_path):
+    path = workbook(tmp_path / "m.xlsx", loads=[["a", "b"], [1.234, "2,5"], [2.345, "1.003,5"]])
+    assert read_states(path, decimal=",").tolist() == [[1.234, 2.5], [2.345, 1003.5]]
+
+
+def test_a_workbooks_row_of_errors_does_not_vanish(tmp_path):
+    path = workbook(tmp_path / "m.xlsx", loads=[["a", "b"], [1.5, 2], ["#DIV/0!", "#N/A"], [2.5, 3]])
+    with pytest.raises(ValueError, match="line 3, column a, is empty or NaN"):
+        read_states(path)
+
+
 def test_broken_and_huge_workbooks_are_refused(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "m.xlsx"
     book.active["A1"] = book.active["XFD1000000"] = 1

@@ -75,12 +75,15 @@ def _read_workbook(path: PathLike, header: bool | None, decimal: str | None, she
             frames = book.parse(names, header=None, dtype=object, na_filter=False)
     except (KeyError, SyntaxError) as error:
         raise ValueError(f"it is not a whole workbook ({error})") from error
-    texts = {name: frame.to_csv(header=False, index=False, lineterminator="\n") for name, frame in frames.items()}
     counts = {name: (frame.map(kind_of) == "number").to_numpy().sum() for name, frame in frames.items()}
     filled = [name for name in names if counts[name] > 1] or names[:1]
     if len(filled) > 1:
         raise ValueError(f"its sheets {filled} all hold numbers; choose one with sheet= (--sheet)")
-    return _parse(texts[filled[0]].encode(), header, decimal, ",")
+    # A number is spelled with the mark of those stored as text. pandas gives NaN for a cell with an error.
+    cells = frames[filled[0]].to_numpy(object, na_value="#N/A")
+    rows = ([str(c).replace(".", decimal or ".") if isinstance(c, float) else c for c in row] for row in cells)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return _parse(text.getvalue().encode(), header, decimal, ",")
 
 
 def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str | None = None) -> Table:
