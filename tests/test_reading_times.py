@@ -54,6 +54,9 @@ def read(tmp_path, head, rows, fold=24, **options):
         ("timestamp", lambda t: int(t.timestamp())),
         ("when", lambda t: int(t.timestamp()) * 1000),
         ("date", lambda t: f"{t.timestamp() / 86400 + 25569:.5f}"),
+        ("site,Zeit", lambda t: f"north,{t.timestamp() / 86400 + 25569:.5f}"),
+        ("when", "%Y%m%dT%H%M%SZ"),
+        ("when", "%Y%m%dT%H%M"),
         ("clock", "%H:%M"),
         ("hour", "%H"),
     ],
@@ -64,6 +67,17 @@ def test_times_in_any_spelling_and_either_order(tmp_path, head, form, direction)
     del rows[40 if direction == 1 else -41]
     with pytest.warns(UserWarning, match="left out 1 of 4 periods.*1 with missing"):
         assert read(tmp_path, head + ",kwh", rows, variable="kwh") == DAYS[:1] + DAYS[2:]
+
+
+def test_unix_times_in_no_order(tmp_path):
+    rows = lines(HOURS[[at * 37 % 96 for at in range(96)]], lambda t: int(t.timestamp()))
+    assert read(tmp_path, "ts,kwh", rows) == DAYS
+
+
+def test_day_numbers_under_any_name_are_no_states(tmp_path):
+    rows = lines(HOURS.delete(5), lambda t: f"north,{t.timestamp() / 86400 + 25569:.5f}")
+    with pytest.raises(ValueError, match="column Zeit may identify or time"):
+        read(tmp_path, "site,Zeit,kwh", rows, fold=None)
 
 
 def test_one_message_counts_what_is_left_out(tmp_path):

@@ -12,7 +12,7 @@ _REAL = r"(\d+(\.\d*|,\d+)?|[.,]\d+)(e[-+]?\d+)?"
 _COMPLEX = rf"[-+−]?{_REAL}( ?[-+−] ?{_REAL})?[ij]"
 _GROUPED = r"[-+−]?[1-9]\d{0,2}(?P<mark>[,.'’\s])\d{3}((?P=mark)\d{3})*(?P<fraction>(?!(?P=mark))[.,]\d+)?"
 _NUMBER = re.compile(rf"[-+−]?({_REAL}|inf(inity)?)|{_COMPLEX}|\({_COMPLEX}\)|{_GROUPED}", re.IGNORECASE)
-_DATE = r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(\d{4}|\d\d)|\d{4}-\d\d$"
+_DATE = r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(\d{4}|\d\d)|\d{4}-\d\d$|\d{8}T\d{4,6}"
 _WORDY_DATE = r"\d\d?\W{0,2}[^\W\d]{3,}\W{0,2}(\d{4}|\d\d)|[^\W\d]{3,9}\W{1,2}\d\d?\w{0,2}\W{1,2}\d{4}"
 _TIME = re.compile(rf"(?:[^\W\d]+\W+)?(?:{_DATE}|{_WORDY_DATE})(?!\d)|.*\d:\d\d|\d\d?(h\d\d| ?[ap]m)$", re.IGNORECASE)
 _LIKE_A_NUMBER = re.compile(r"[(<>≤≥~≈]? ?[-+−–]?[$€£]? ?[.,]?\d|#[A-Z/0]+[!?]|#+$")

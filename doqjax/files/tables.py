@@ -10,7 +10,7 @@ from doqjax.files.columns import Column, decimal_of
 from doqjax.files.folding import Folded, fold_by_times
 from doqjax.files.layout import Table
 from doqjax.files.rows import measured_rows
-from doqjax.files.times import TIME_WORDS, find_times, is_date
+from doqjax.files.times import TIME_WORDS, find_times, is_date, ticks_like_dates
 
 _IDENTIFIER = {"no", "nr", "num", "number", "index", "idx", "row", "sample", "code", "postcode", "zip", "key"}
 _NOTES = {"note", "notes", "comment", "comments", "remark", "remarks", "status", "flag", "flags", "quality"}
@@ -102,6 +102,8 @@ def _is_label(column: Column) -> bool:
 
 def _may_identify(column: Column, columns: list[Column], times: list[Column]) -> bool:
     leads, named_as_time = column is columns[0], bool(column.words & TIME_WORDS)
+    if ticks_like_dates(column):
+        return True
     if not (leads or named_as_time or column.is_whole):
         return False
     values = column.numbers.real[np.isfinite(column.numbers)]

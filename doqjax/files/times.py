@@ -29,8 +29,13 @@ _CLOCK = re.compile(
 )
 _FROM_CLOCK_ON = re.compile(rf"[\sT,_]+{_CLOCK.pattern}.*", re.IGNORECASE)
 _NUMERIC_DATE = r"(?<!\d)(\d{1,4})([-/.])(\d\d?)[-/.](\d{1,4})(?!\d)"
-_SPELLINGS = [(r"^(\d{4})(\d\d)(\d\d)\b", r"\1-\2-\3"), (r"(\d[ T]\d\d?)\.(\d\d)(\.\d\d)?$", r"\1:\2")]
-_SPELLINGS += [(r"([-/.]\d+[ T]\d\d?)$", r"\1:00")]
+_SPELLINGS = [
+    (r"^(\d{8})T(\d\d)(\d\d)(\d\d)", r"\1 \2:\3:\4"),
+    (r"^(\d{8})T(\d\d)(\d\d)", r"\1 \2:\3"),
+    (r"^(\d{4})(\d\d)(\d\d)\b", r"\1-\2-\3"),
+    (r"(\d[ T]\d\d?)\.(\d\d)(\.\d\d)?$", r"\1:\2"),
+    (r"([-/.]\d+[ T]\d\d?)$", r"\1:00"),
+]
 _UNIX_YEARS = (6e8, 4e9)  # These are 1989 and 2096 in Unix time.
 _SHEET_YEARS = (25569, 73000)  # These are 1970 and 2099 in a spreadsheet's count of days.
 
@@ -40,14 +45,22 @@ def is_date(column: Column) -> bool:
     return bool(column.words & _DATE_WORDS) and _from_numbers(column.numbers) is not None
 
 
+def ticks_like_dates(column: Column) -> bool:
+    """Whether its numbers could be dates and come at a steady step, whatever its name and its order."""
+    if column.names_meters or _from_numbers(column.numbers[:100]) is None or _from_numbers(column.numbers) is None:
+        return False
+    gaps = np.diff(np.unique(column.numbers.real))
+    return len(gaps) >= 9 and np.isclose(gaps, np.nanmedian(gaps), 0.01, 0).mean() > 0.8
+
+
 def find_times(columns: list[Column], are_spare: bool) -> Times:
     """`are_spare` says that none of these columns is a measurement."""
     texts = [column for column in columns if column.kind == "time"]
     numeric = [column for column in columns if column.kind == "number" and column.numbers.dtype.kind == "f"]
     clocks = [column for column in texts if _CLOCK.match(str(column.cells.dropna().iloc[0]).strip())]
-    dates = [column for column in texts if column not in clocks] or [
-        c for c in numeric if is_date(c) or ((are_spare or c is columns[0]) and _runs_like_dates(c))
-    ]
+    dates = [column for column in texts if column not in clocks]
+    dates = dates or [c for c in numeric if is_date(c) or ((are_spare or c is columns[0]) and _runs_like_dates(c))]
+    dates = dates or list(filter(ticks_like_dates, numeric if are_spare else numeric[:1]))
     times = {role: _finest(found) for role, found in [("date", dates), ("clock", clocks)] if found}
     parts = {role: c for role in _PARTS for c in reversed(numeric) if c not in dates and _is_part(c, role)}
     if not dates and {"year", "month", "day"} <= parts.keys():
