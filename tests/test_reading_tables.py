@@ -148,6 +148,12 @@ def test_a_doubt_names_its_cause(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_an_empty_reading_in_a_single_column_shifts_no_period(tmp_path):
+    assert read(tmp_path, "a\n1.5\n2\n\n3\n4\n", fold=2).tolist() == [[1.5, 2], [3, 4]]
+    with pytest.raises(ValueError, match="line 3 has no reading"):
+        read(tmp_path, 'a\n1.5\n""\n2\n3\n""\n4\n', fold=2)
+
+
 def test_one_long_number_far_down_keeps_its_digits(tmp_path):
     states = read(tmp_path, "0.5\n" * 7001 + "0.0000000000000012345678\n" + "0.5\n" * 7000)
     assert states[7001, 0] == 1.2345678e-15

@@ -33,10 +33,21 @@ def states_of(
     for column in chosen:
         column.check(may_be_empty=bool(times))
     numbers = _side_by_side([column.numbers for column in chosen])
+    if fold and not times and len(columns) == 1:
+        _check_unbroken(columns[0], fold)
     if not (fold and times):
         return numbers, None
     others = [column for column in columns if column not in chosen and column not in times.values()]
     return numbers, fold_by_times(times, others, ~np.isnan(numbers).any(axis=1), fold, date_order)
+
+
+def _check_unbroken(column: Column, fold: int) -> None:
+    """In a single column, an empty reading looks like an empty row. Skipping it would shift every later period."""
+    lines = column.cells.index.to_numpy()
+    gaps = np.diff(lines)
+    for at in np.flatnonzero(gaps > gaps.min(initial=lines[-1])):
+        if (at + 1) % fold:
+            raise ValueError(f"line {lines[at] + 1} has no reading, inside a group of {fold}: fill it in or remove it")
 
 
 def _side_by_side(columns: list[np.ndarray]) -> np.ndarray:
