@@ -64,6 +64,16 @@ def test_nesting_past_the_limit_is_refused(mat):
         read_states(mat(outer=value))
 
 
+def test_cells_that_share_their_contents_do_not_unfold(tmp_path):
+    with h5py.File(tmp_path / "m.mat", "w") as file:
+        inner = file.create_dataset("#refs#/0", data=SNR)
+        for name in [*(f"#refs#/{level}" for level in range(1, 30)), "outer"]:
+            inner = file.create_dataset(name, data=[[inner.ref] * 4], dtype=h5py.ref_dtype)
+            inner.attrs["MATLAB_class"] = np.bytes_("cell")
+    with pytest.raises(ValueError, match="refers to twice"):
+        read_states(tmp_path / "m.mat")
+
+
 def element(kind, data):
     return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
 

@@ -29,7 +29,7 @@ def read_matlab(path: PathLike, name: Any) -> np.ndarray:
     if h5py.is_hdf5(path):
         with h5py.File(path, "r") as file:
             if any(node is not None and "MATLAB_class" in node.attrs for node in _members(file).values()):
-                return load_one(path, {key[1:]: value for key, value in _version_7(file).items()}, field)
+                return load_one(path, {key[1:]: value for key, value in _version_7(file, set()).items()}, field)
         return read_hdf5(path, name)
     try:
         return load_one(path, _version_5(path), field)
@@ -80,7 +80,7 @@ def _members(group: h5py.Group) -> dict[str, Any]:
     return {key: group[key] if link is h5py.HardLink else None for key, link in links.items() if link != h5py.SoftLink}
 
 
-def _version_7(node: Any, depth: int = 0) -> Variables:
+def _version_7(node: Any, seen: set[Any], depth: int = 0) -> Variables:
     check_depth(depth)
     if node is None or (isinstance(node, h5py.Dataset) and (node.external or node.is_virtual)):
         return {"": ELSEWHERE}
@@ -89,12 +89,16 @@ def _version_7(node: Any, depth: int = 0) -> Variables:
         return {"": _SPARSE if "MATLAB_sparse" in node.attrs else _EMPTY}
     if kind not in ("", "struct", "cell", *_NUMBERS):
         return {"": _of_class(kind)}
+    if isinstance(node, h5py.Group) or h5py.check_ref_dtype(node.dtype):
+        if node.id in seen:  # A small file could otherwise unfold without end.
+            return {"": Other("a struct or cell that the file refers to twice")}
+        seen.add(node.id)
     if isinstance(node, h5py.Group):
-        return _struct({key: _version_7(member, depth + 1) for key, member in _members(node).items()})
+        return _struct({key: _version_7(member, seen, depth + 1) for key, member in _members(node).items()})
     if h5py.check_ref_dtype(node.dtype):  # It is a cell, or one field of an array of structs.
         check_size(node.file.filename, node.nbytes)
         file = node.file
-        return _cell(node.shape[::-1], [_version_7(file[item], depth + 1) for item in np.ravel(node)])
+        return _cell(node.shape[::-1], [_version_7(file[item], seen, depth + 1) for item in np.ravel(node)])
     stored = dataset_variable(node)
     if isinstance(stored, Other) or not kind:
         return {"": stored}
