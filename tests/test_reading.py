@@ -104,7 +104,7 @@ def test_folding_time_steps_into_days(tmp_path):
         days = read(tmp_path, "\n".join(lines[:4] + lines[5:7]), fold=2)
     assert days[..., 0].tolist() == [[100, 112], [200, 212]]
     with pytest.raises(ValueError, match="8 rows do not fold"):
-        read(tmp_path, "\n".join(line.partition(",")[2] for line in lines), fold=3)
+        read(tmp_path, "\n".join(line.partition(",")[2] for line in lines), fold=3, header=False)
 
 
 def write_hdf5(path, h):

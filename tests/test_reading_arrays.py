@@ -70,7 +70,7 @@ def test_cells_that_share_their_contents_do_not_unfold(tmp_path):
         for name in [*(f"#refs#/{level}" for level in range(1, 30)), "outer"]:
             inner = file.create_dataset(name, data=[[inner.ref] * 4], dtype=h5py.ref_dtype)
             inner.attrs["MATLAB_class"] = np.bytes_("cell")
-    with pytest.raises(ValueError, match="refers to twice"):
+    with pytest.raises(ValueError, match="one struct or cell twice"):
         read_states(tmp_path / "m.mat")
 
 

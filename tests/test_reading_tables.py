@@ -154,6 +154,12 @@ def test_an_empty_reading_in_a_single_column_shifts_no_period(tmp_path):
         read(tmp_path, 'a\n1.5\n""\n2\n3\n""\n4\n', fold=2)
 
 
+def test_whole_measurements_the_size_of_day_numbers_are_kept(tmp_path):
+    counts = np.random.default_rng(0).integers(32_700, 32_900, (2400, 2))
+    text = "left,right\n" + "".join(f"{left},{right}\n" for left, right in counts)
+    np.testing.assert_array_equal(read(tmp_path, text, fold=24), counts.reshape(100, 24, 2))
+
+
 def test_one_long_number_far_down_keeps_its_digits(tmp_path):
     states = read(tmp_path, "0.5\n" * 7001 + "0.0000000000000012345678\n" + "0.5\n" * 7000)
     assert states[7001, 0] == 1.2345678e-15

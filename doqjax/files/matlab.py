@@ -57,7 +57,7 @@ def _cell(shape: tuple[int, ...], items: list[Variables]) -> Variables:
         if len(arrays) == len(values) and len({array.shape for array in arrays}) == 1:
             found[key] = _stack(shape, arrays)
         elif arrays:
-            found |= {f"{{{at}}}{key}": value for at, value in enumerate(values, 1)}
+            found |= {f"{{{at}}}{key}": item[key] for at, item in enumerate(items, 1) if key in item}
         else:
             found[key] = max(values, key=lambda value: value.could_be_states)
     return found
@@ -91,7 +91,7 @@ def _version_7(node: Any, seen: set[Any], depth: int = 0) -> Variables:
         return {"": _of_class(kind)}
     if isinstance(node, h5py.Group) or h5py.check_ref_dtype(node.dtype):
         if node.id in seen:  # A small file could otherwise unfold without end.
-            return {"": Other("a struct or cell that the file refers to twice")}
+            raise ValueError("it refers to one struct or cell twice; save the states as a plain array")
         seen.add(node.id)
     if isinstance(node, h5py.Group):
         return _struct({key: _version_7(member, seen, depth + 1) for key, member in _members(node).items()})

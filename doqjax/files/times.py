@@ -49,8 +49,11 @@ def ticks_like_dates(column: Column) -> bool:
     """Whether its numbers could be dates and come at a steady step, whatever its name and its order."""
     if column.names_meters or _from_numbers(column.numbers[:100]) is None or _from_numbers(column.numbers) is None:
         return False
-    gaps = np.diff(np.unique(column.numbers.real))
-    return len(gaps) >= 9 and np.isclose(gaps, np.nanmedian(gaps), 0.01, 0).mean() > 0.8
+    # Rounded measurements lie on a steady grid too, but do not take each of its values equally often.
+    values, counts = np.unique(column.numbers.real, return_counts=True)
+    return len(values) >= 10 and all(
+        np.isclose(x, np.nanmedian(x), 0.01).mean() > 0.8 for x in (np.diff(values), counts)
+    )
 
 
 def find_times(columns: list[Column], are_spare: bool) -> Times:
