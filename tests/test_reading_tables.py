@@ -160,6 +160,12 @@ def test_whole_measurements_the_size_of_day_numbers_are_kept(tmp_path):
     np.testing.assert_array_equal(read(tmp_path, text, fold=24), counts.reshape(100, 24, 2))
 
 
+@pytest.mark.parametrize("option", [{"fold": 0}, {"decimal": ";"}, {"date_order": "dym"}, {"state_shape": 2}])
+def test_a_wrong_option_is_named(tmp_path, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        read(tmp_path, "a,b\n1.5,2\n", **option)
+
+
 def test_one_long_number_far_down_keeps_its_digits(tmp_path):
     states = read(tmp_path, "0.5\n" * 7001 + "0.0000000000000012345678\n" + "0.5\n" * 7000)
     assert states[7001, 0] == 1.2345678e-15

@@ -60,7 +60,7 @@ def dataset_variable(dataset: h5py.Dataset) -> Array | Other:
 def _pair(dtype: np.dtype) -> list[str]:
     """The fields that hold the real and the imaginary part, if there are just those."""
     names = {name.lower(): name for name in dtype.names or () if dtype[name].kind in "iuf"}
-    return [names[part] for pair in _PAIRS if set(pair) == set(names) and len(dtype) == 2 for part in pair]
+    return [names[part] for pair in _PAIRS if set(pair) == set(names) and len(dtype.names or ()) == 2 for part in pair]
 
 
 def _load(dataset: h5py.Dataset) -> np.ndarray:

@@ -302,7 +302,9 @@ def _precision(data: bytes, sample: str, decimal: str | None) -> dict[str, Any]:
     if tuple(map(int, pandas.__version__.split(".")[:2])) >= (3, 1):
         return {}
     zeros = 4 * np.flatnonzero(np.frombuffer(data, "u4", len(data) // 4) == int.from_bytes(b"0000"))
-    if not re.search(r"\d{14}", sample) and not any(b"0000000" in data[max(at - 3, 0) : at + 7] for at in zeros):
+    if not re.search(r"\d{14}", sample) and not any(
+        b"0000000" in data[max(at - 3, 0) : at + 7] for at in map(int, zeros)
+    ):
         return {}
     # Its exact parser is slow, and takes a point for the decimal mark whatever it is told.
     return {"float_precision": "round_trip" if decimal == "." else "legacy"}
