@@ -6,10 +6,11 @@ from typing import Any
 __version__ = "0.3.0"
 
 # Names load on first use, so that the command line answers --help without importing JAX.
-_MODULES = ("baselines", "channels", "methods", "networks", "paper", "plot", "problems", "spaces")
+_MODULES = ("baselines", "channels", "codes", "methods", "networks", "paper", "plot", "problems", "spaces")
 _HOMES = {
     "Problem": "problem",
     "Quantizer": "quantizer",
+    "Limit": "limits",
     "design": "designer",
     "Solver": "designer",
     "evaluate": "analysis.evaluation",

@@ -16,6 +16,10 @@ from doqjax.trees import Scalar, Tree, is_concrete, length, pytree, take
 
 
 class Code(Protocol):
+    @property
+    def sizes(self) -> int | tuple[int, ...]:
+        """How many values an index takes. With a tuple, a state has one index for each part."""
+
     def decode(self, indices: Any) -> Tree:
         """The decision for each index."""
 
@@ -47,6 +51,8 @@ class Table:
 
     def __len__(self) -> int:
         return length(self.decisions)
+
+    sizes = property(__len__)
 
     def decode(self, indices: Any) -> Tree:
         return _decode(self.decisions, indices)

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
+from doqjax import parts, teams
 from doqjax.engine.black_box import reporting
 from doqjax.engine.hardware import on_device_of
-from doqjax.engine.states import States
 from doqjax.files.checkpoints import register_state
+from doqjax.limits import is_per_index
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.driver import Method, run
-from doqjax.solvers.prices import Pricing
-from doqjax.task import Task
-from doqjax.trees import Tree, held, is_concrete, replace
+from doqjax.task import Rounds, TableRounds, Task
+from doqjax.trees import Tree, is_concrete
 
 
 class SpareDecisions(UserWarning):
@@ -25,8 +25,10 @@ class SpareDecisions(UserWarning):
 def design(
     problem: Problem,
     states: Tree,
-    size: int,
+    size: Any = None,
     *,
+    bits: Any = None,
+    senders: Any = None,
     key: Array | None = None,
     objective: str = "mean",
     weights: Any = None,
@@ -43,7 +45,9 @@ def design(
     Args:
         problem: The utility and its space.
         states: An array or pytree with samples on axis 0, or a sampler `(key, n) -> states`.
-        size: The number of decisions, M.
+        size: The number of decisions, M; a tuple with a number for each sender; or one of `doqjax.codes`.
+        bits: In place of `size`, the bits that each sender sends. doqjax then picks a code in parts.
+        senders: What each of several senders sees, row by row with the states.
         key: A JAX key. None means a fixed one.
         objective: "mean" utility (eq. 10), "relative" loss (eq. 32) or "squared" regret (eq. 7).
         weights: Shape (n,): how much each state counts.
@@ -52,37 +56,40 @@ def design(
         optima: Each state's best decision, row by row, from any solver that you have.
         link: The chance that a bit of the index is flipped or, with shape (size, size), that i arrives as j.
         max_entropy: A limit on the entropy of the index, in bits.
-        constraint: `(cost, limit)`, or a list of such pairs, keeps the mean of `cost(x, g)` within `limit`.
+        constraint: `(cost, limit)` keeps the mean of `cost(x, g)` within `limit`. A `Limit` or a list will do too.
         observations: What the sender sees in place of the states, row by row. `encode` then takes these.
     """
-    options = {"key": key, "objective": objective, "weights": weights, "init": init, "method": method}
-    options |= {"optima": optima, "link": link, "max_entropy": max_entropy, "constraint": constraint}
+    options = {"bits": bits, "senders": senders, "key": key, "objective": objective, "weights": weights, "init": init}
+    options |= {"method": method, "optima": optima, "link": link, "max_entropy": max_entropy, "constraint": constraint}
     with reporting(problem), on_device_of(states):
-        if observations is not None or getattr(method, "learned", False):
-            return _with_network(Task(problem, states, size, **options), observations)
-        solver = Solver(problem, states, size, **options)
-        state = run(solver.update, solver.method.init(solver.task.work, solver.task.start), solver.task.work)
-        quantizer = solver.quantizer(state)
-    if (
-        solver.task.is_plain
-        and is_concrete(state)
-        and (spare := int((np.asarray(state.best.missed)[:size] <= 0).sum()))
-    ):
-        warnings.warn(f"fewer decisions suffice: {spare} of these {size} gain nothing", SpareDecisions, 2)
+        rounds = _rounds(problem, states, size, observations=observations, **options)
+        state = run(rounds.update, rounds.init(), rounds.inputs)
+        quantizer = rounds.quantizer(state)
+    if isinstance(rounds, TableRounds) and rounds.task.is_plain and is_concrete(state):  # noqa: SIM102
+        if spare := int((np.asarray(state.best.missed)[:size] <= 0).sum()):
+            warnings.warn(f"fewer decisions suffice: {spare} of these {size} gain nothing", SpareDecisions, 2)
     return quantizer
 
 
-def _with_network(task: Task, observations: Tree | None) -> Quantizer:
-    from doqjax.neural.joint import design_jointly  # flax is slow to import, and most designs need none.
-
-    seen = task.source
-    if observes := observations is not None:
-        if task.objective.limits:
-            raise ValueError("observations cannot be combined with max_entropy or a constraint")
-        seen = task.source.beside(States(None, observations, name="observations"))
-        seen.check()
-    state, encoder = design_jointly(task.method, task.work, task.start, held(task.sample(seen)), observes)
-    return replace(task.quantizer(state, encoder, seen.data), inputs=seen.layout, observes=observes)
+def _rounds(
+    problem: Problem,
+    states: Tree,
+    size: Any,
+    *,
+    bits: Any = None,
+    senders: Any = None,
+    observations: Any = None,
+    **options: Any,
+) -> Rounds:
+    """The solver that suits the kind of quantizer that is asked for."""
+    if (size is None) == (bits is None):
+        raise ValueError("give either a size, such as 16 decisions, or bits=")
+    is_learned = getattr(options.get("method"), "learned", False)
+    if senders is not None or observations is not None or is_learned or is_per_index(options.get("constraint")):
+        return teams.rounds(problem, states, size, bits=bits, senders=senders, observations=observations, **options)
+    if bits is not None or hasattr(size, "sizes"):
+        return parts.rounds(problem, states, size, bits=bits, **options)
+    return TableRounds(Task(problem, states, size, **options))
 
 
 class Solver:
@@ -91,28 +98,24 @@ class Solver:
     The state is a pytree of arrays. With a solver built from the same arguments, a saved state resumes.
     """
 
-    def __init__(self, problem: Problem, states: Tree, size: int, **options: Any) -> None:
+    def __init__(self, problem: Problem, states: Tree, size: Any = None, **options: Any) -> None:
+        register_state()
         with reporting(problem), on_device_of(states):
-            self.task = Task(problem, states, size, **options)
-        method: Any = self.task.method
-        self.method = Pricing(method) if self.task.objective.limits else method
+            self._problem, self._rounds = problem, _rounds(problem, states, size, **options)
 
     def init(self) -> Any:
         """The state before the first round."""
-        register_state()
-        return self.method.init(self.task.work, self.task.start)
+        return self._rounds.init()
 
     def update(self, state: Any) -> Any:
         """Run one round. `state.done` says when the method would stop; after that nothing changes."""
-        work, warm = self.task.work, self.task.start is not None
         if is_concrete(state.done):
-            with reporting(self.task.problem):
-                return state if state.done else self.method.update(work, state, warm)
-        return lax.cond(state.done, lambda: state, lambda: self.method.update(work, state, warm))
+            with reporting(self._problem):
+                return state if state.done else self._rounds.update(state)
+        return lax.cond(state.done, lambda: state, lambda: self._rounds.update(state))
 
     def quantizer(self, state: Any) -> Quantizer:
         """The best quantizer so far."""
         if is_concrete(state.round) and int(state.round) == 0:
             raise ValueError("there are no decisions before the first update")
-        is_priced = isinstance(self.method, Pricing)
-        return self.task.quantizer(self.method.finish(self.task.work, state) if is_priced else state)
+        return self._rounds.quantizer(state)

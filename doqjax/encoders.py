@@ -14,7 +14,7 @@ from doqjax.engine.scoring import Cells, Pairs, PerSlot, choose, per_state, widt
 from doqjax.limits import MeanCost
 from doqjax.links import Perfect
 from doqjax.objective import Objective
-from doqjax.trees import Scalar, Tree, length, pytree, readable, replace, static
+from doqjax.trees import Tree, length, pytree, replace, static
 
 
 class Encoder(Protocol):
@@ -64,10 +64,6 @@ class Priced:
         """The limits whose cost functions were not given back on loading."""
         limits = enumerate(self.objective.limits)
         return [at for at, limit in limits if isinstance(limit, MeanCost) and limit.cost is limit.table is None]
-
-    def price(self, model: Model, limit: int) -> Scalar:
-        """What one more unit of a limit would be worth, in the objective's own units."""
-        return self.objective.in_own_units(model, readable(self.objective.limits[limit].price))
 
     def shape(self, model: Model, size: int) -> tuple[int, int]:
         return size, model.block(max(size, 0 if self.anchors is None else length(self.anchors)), dense=True)

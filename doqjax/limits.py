@@ -1,5 +1,7 @@
 """Limits on averages. Each has a price, which the objective charges for what is spent."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax.numpy as jnp
@@ -13,9 +15,27 @@ from doqjax.engine.scoring import PerSlot
 from doqjax.trees import Scalar, Tree, as_numbers, is_concrete, pytree, static
 
 
-class Limit(Protocol):
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """A value for the `constraint` of `design`.
+
+    Attributes:
+        cost: `cost(x, g)`, a JAX function of one decision and one state that returns a number.
+        limit: The most that the mean cost may be.
+        per_index: Limit the mean over the states that send each index, and not only the mean over all.
+    """
+
+    cost: Callable[[Tree, Tree], Array]
+    limit: Scalar
+    per_index: bool = dataclasses.field(default=False, kw_only=True)
+
+
+class PricedLimit(Protocol):
     @property
     def name(self) -> str: ...
+
+    @property
+    def per_index(self) -> bool: ...
 
     @property
     def limit(self) -> Scalar: ...
@@ -41,6 +61,7 @@ class MeanCost:
     cost: Program | None  # None once it is a table, or after loading without it.
     table: PerSlot | None = None  # Each decision's cost, where that does not depend on the state.
     name: str = static(default="constraint")
+    per_index: bool = static(default=False)  # Then `price` has an entry for each index.
 
     def index_costs(self, sent: PerSlot) -> Scalar:
         return 0.0
@@ -54,27 +75,37 @@ class Entropy:
     price: Scalar
     cost = None
     name = "max_entropy"
+    per_index = False
 
     def index_costs(self, sent: PerSlot) -> PerSlot:
         return -jnp.log2(jnp.maximum(sent / sent.sum(), 1e-12))
 
 
-def charge(limits: tuple[Limit, ...], x: Tree, g: Tree) -> Array | float:
+def charge(limits: tuple[PricedLimit, ...], x: Tree, g: Tree) -> Array | float:
     """The price of what decision x spends on state g."""
     return sum(limit.price * limit.cost(x, g) for limit in limits if limit.cost)
 
 
-def as_limits(model: Model, constraint: Any, max_entropy: Any) -> tuple[Limit, ...]:
-    """A user's `constraint`, which is a pair (cost, limit) or a list of them, and `max_entropy`."""
+def _listed(constraint: Any) -> list[Limit]:
     is_one = not isinstance(constraint, tuple | list) or (len(constraint) > 0 and callable(constraint[0]))
-    limits: list[Limit] = []
-    for at, pair in enumerate([] if constraint is None else [constraint] if is_one else constraint):
-        if not (isinstance(pair, tuple | list) and len(pair) == 2):
-            raise ValueError(f"constraint must be a pair (cost, limit) or a list of them, got {constraint!r}")
-        if np.ndim(pair[1]) or (is_concrete(pair[1]) and not np.isfinite(pair[1])):
-            raise ValueError(f"the constraint's limit must be one finite number, got {pair[1]}")
-        name = "constraint" if is_one else f"constraint[{at}]"
-        limits.append(MeanCost(as_numbers(pair[1]), as_numbers(0), model.measure(pair[0], "cost"), None, name))
+    given = [] if constraint is None else [constraint] if is_one else constraint
+    if not all(isinstance(each, Limit) or (isinstance(each, tuple | list) and len(each) == 2) for each in given):
+        raise ValueError(f"constraint must be a pair (cost, limit), a Limit or a list of them, got {constraint!r}")
+    return [each if isinstance(each, Limit) else Limit(*each) for each in given]
+
+
+def is_per_index(constraint: Any) -> bool:
+    return any(each.per_index for each in _listed(constraint))
+
+
+def as_limits(model: Model, constraint: Any, max_entropy: Any) -> tuple[PricedLimit, ...]:
+    """A user's `constraint` and `max_entropy`, with no prices yet."""
+    limits: list[PricedLimit] = []
+    for at, each in enumerate(listed := _listed(constraint)):
+        if np.ndim(each.limit) or (is_concrete(each.limit) and not np.isfinite(each.limit)):
+            raise ValueError(f"the constraint's limit must be one finite number, got {each.limit}")
+        name, cost = "constraint" if len(listed) == 1 else f"constraint[{at}]", model.measure(each.cost, "cost")
+        limits.append(MeanCost(as_numbers(each.limit), as_numbers(0), cost, None, name, bool(each.per_index)))
     if max_entropy is not None:
         check_positive("max_entropy", max_entropy, or_zero=True)
         limits.append(Entropy(as_numbers(max_entropy), as_numbers(0)))

@@ -12,7 +12,7 @@ from jax import Array
 
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import Pairs, PerSlot
-from doqjax.limits import Limit, charge
+from doqjax.limits import PricedLimit, charge
 from doqjax.links import Link, Perfect
 from doqjax.trees import Scalar, Tree, array_library, pytree, static
 
@@ -50,7 +50,7 @@ class Objective:
     kind: str = static()  # One of OBJECTIVES.
     unit: Scalar  # A typical regret, as a score.
     link: Link = Perfect()
-    limits: tuple[Limit, ...] = ()
+    limits: tuple[PricedLimit, ...] = ()
 
     @property
     def has_costs(self) -> bool:
@@ -93,8 +93,8 @@ class Objective:
         """What the limits charge for sending each index, given how much weight is sent with each."""
         return sum((limit.price * limit.index_costs(sent) for limit in self.limits), jnp.zeros_like(sent))
 
-    def in_own_units(self, model: Model, loss: Any) -> Any:
+    def in_own_units(self, log: bool, loss: Any) -> Any:
         """A mean of negated worths, as the objective's value in the utility's units."""
         xp = array_library(self.unit, loss)
-        unit = xp.exp(xp.asarray(self.unit)) if model.traits.log else xp.asarray(self.unit)
+        unit = xp.exp(xp.asarray(self.unit)) if log else xp.asarray(self.unit)
         return loss * unit ** {"relative": 0, "mean": 1, "squared": 2}[self.kind]

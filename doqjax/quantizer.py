@@ -3,6 +3,7 @@
 import contextlib
 import html
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +12,15 @@ import numpy as np
 from jax import Array
 
 from doqjax.codes import Table
-from doqjax.encoders import BestUtility, Encoder, encode_block
+from doqjax.encoders import BestUtility, Encoder, Priced, encode_block
 from doqjax.engine.black_box import reporting
 from doqjax.engine.devices import is_resident, map_states
 from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.layout import Layout
 from doqjax.engine.model import Model, model_of
 from doqjax.engine.states import States, as_states, fit_shape
-from doqjax.links import Link, Perfect
+from doqjax.limits import PricedLimit
+from doqjax.links import Link, Perfect, as_link
 from doqjax.problem import Problem
 from doqjax.spaces import fit_decisions, stacked
 from doqjax.trees import Tree, describe, is_concrete, pytree, readable, replace, shapes, static
@@ -97,6 +99,24 @@ class Quantizer:
             raise ValueError(f"index {low if low < 0 else high} is outside 0 to {len(self) - 1}")
         return self.code.decode(indices)
 
+    @property
+    def limits(self) -> tuple[PricedLimit, ...]:
+        """What the design limited, with prices in the objective's own units."""
+        if not isinstance(self.encoder, Priced):
+            return ()
+        objective, log = self.encoder.objective, self.problem is not None and self.problem.definition.log
+        return tuple(
+            replace(limit, price=objective.in_own_units(log, readable(limit.price))) for limit in objective.limits
+        )
+
+    def link_from(self, link: Any) -> Link:
+        """A user's `link` for this quantizer's indices."""
+        return as_link(link, len(self))
+
+    def further_figures(self, score: Callable[["Quantizer"], Any]) -> dict[str, Any]:
+        """Fields of a report that only this kind of quantizer has. `score` reports on another, on the same states."""
+        return {}
+
     def inputs_from(self, inputs: Tree, weights: Any = None, **options: Any) -> States:
         """Check inputs of the encoder, on axis 0."""
         name = "observations" if self.observes else "states"
@@ -110,7 +130,7 @@ class Quantizer:
                     f"expected each of the {name} to be like {describe(known.tree)}, got {describe(given.tree)}"
                 )
             source.layout = Layout(given.structure, Layout.of(known.tree).leaves)
-        if self.encoder.needs_model:
+        if self.encoder.needs_model and self.problem is not None:
             source.layout = self.model(given if known is None else source.layout).state
         return source
 

@@ -1,6 +1,6 @@
 """Between the user and the solvers: arguments become a working set, and a solver's state becomes a quantizer."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from doqjax.solvers.cells import tolls_of
 from doqjax.solvers.driver import Method, State
 from doqjax.solvers.noise import seed_of
 from doqjax.solvers.preparing import prepare
+from doqjax.solvers.prices import Pricing
 from doqjax.solvers.tuning import enough_states
 from doqjax.solvers.working_set import in_blocks
 from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
@@ -122,7 +123,7 @@ class Task:
             decisions = self._differentiable(state, encoder, inputs)
         history = readable(state.history)
         history = history[: int(state.round)] if is_concrete(history) else history
-        loss = refuse(work.objective.in_own_units(work.model, history), inputs, "a design's history")
+        loss = refuse(work.objective.in_own_units(work.model.traits.log, history), inputs, "a design's history")
         return replace(
             Quantizer(None, decisions, encoder=encoder),
             problem=self.problem,
@@ -150,11 +151,42 @@ class Task:
         return refuse(decisions, inputs, reason, work.jumps)
 
 
+class Rounds(Protocol):
+    """A design, one round at a time. Its state is a pytree of arrays with the fields `round` and `done`."""
+
+    @property
+    def inputs(self) -> Tree:
+        """What `update` reads besides the state."""
+
+    def init(self) -> Any: ...
+
+    def update(self, state: Any) -> Any: ...
+
+    def quantizer(self, state: Any) -> Quantizer: ...
+
+
+class TableRounds:
+    """The design of a table of decisions, for one sender who sees the state."""
+
+    def __init__(self, task: Task) -> None:
+        method: Any = task.method
+        self.task, self.inputs, self.method = task, task.work, Pricing(method) if task.objective.limits else method
+
+    def init(self) -> Any:
+        return self.method.init(self.inputs, self.task.start)
+
+    def update(self, state: Any) -> Any:
+        return self.method.update(self.inputs, state, self.task.start is not None)
+
+    def quantizer(self, state: Any) -> Quantizer:
+        return self.task.quantizer(self.method.finish(self.inputs, state) if self.task.objective.limits else state)
+
+
 def _checked(method: Any, is_finite: bool, is_plain: bool) -> Method:
     if method is None:
         return Selection() if is_finite and is_plain else Annealing()
     if isinstance(method, Selection) and not is_finite:
         raise ValueError("Selection needs a finite set of decisions: use problem.restrict(decisions)")
     if not (is_plain or isinstance(method, Annealing)):
-        raise ValueError(f"{type(method).__name__} cannot be combined with a link, max_entropy or a constraint")
+        raise ValueError(f"{type(method).__name__} cannot be combined with link, max_entropy or constraint")
     return method

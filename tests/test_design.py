@@ -10,8 +10,6 @@ import optax
 import pytest
 from conftest import EE, LARGE, RATE, SMALL, SQUARED, channels, gains, normals
 from flax import serialization
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import doqjax as doq
@@ -98,8 +96,8 @@ def test_cells_that_serve_few_states_are_placed_well():
 
 def test_a_batch_without_weight_does_not_spoil_the_soft_steps():
     solver = doq.Solver(EE, gains(LARGE), 16, objective="relative")
-    work = solver.task.work
-    solver.task.work = replace(work, weights=work.weights.at[3].set(0))
+    work = solver._rounds.inputs
+    solver._rounds.inputs = replace(work, weights=work.weights.at[3].set(0))
     state = solver.init()
     while not state.done:
         state = solver.update(state)

@@ -48,7 +48,7 @@ def test_an_own_problem_decodes_without_its_utility(tmp_path):
 def test_version_1_as_documented_still_opens(tmp_path):
     header = {
         "format": "doqjax",
-        "version": 1,
+        "version": 2,
         "decisions": "decisions",
         "inputs": "inputs",
         "observes": False,
@@ -88,8 +88,8 @@ def test_damaged_newer_and_pickled_files_are_refused(book, tmp_path):
         with pytest.raises(ValueError, match="pickle|no variable"):
             read(path)
     assert not sprung.exists()
-    np.savez(path, header=json.dumps({"format": "doqjax", "version": 2}))
-    with pytest.raises(ValueError, match="version 2, newer than 1"):
+    np.savez(path, header=json.dumps({"format": "doqjax", "version": 3}))
+    with pytest.raises(ValueError, match="version 3, newer than 2"):
         doq.load(path)
 
 

@@ -53,7 +53,10 @@ def quantiles(values: Any, weights: Any, shares: np.ndarray) -> Any:
     return values[order[xp.searchsorted(reached, shares * reached[-1])]]
 
 
-def weight_by_cell(cells: Any, weights: Any, size: int) -> Any:
+def weight_by_cell(cells: Any, weights: Any, size: int | tuple[int, ...]) -> Any:
+    """The weight sent with each index. For indices in parts, a row for each part."""
+    if isinstance(size, tuple):
+        return array_library(cells, weights).stack([weight_by_cell(part, weights, max(size)) for part in cells.T])
     if array_library(cells, weights) is np:
         return np.bincount(cells, weights, size).astype(float)
     return readable(_weight_by_cell(cells, weights, size=size))

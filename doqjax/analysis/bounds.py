@@ -57,7 +57,7 @@ def lower_bound(
     savings = np.array([np.maximum(prices - row, 0).sum() for row in np.asarray(regrets)])
     bound = (prices.sum() - np.sort(savings)[-size:].sum()) / np.asarray(work.weights).sum(dtype=float)
     # The margin covers the rounding of the regrets.
-    return float(work.objective.in_own_units(work.model, max(0.0, bound * (1 - 1e-5) - 1e-7)))
+    return float(work.objective.in_own_units(work.model.traits.log, max(0.0, bound * (1 - 1e-5) - 1e-7)))
 
 
 @compiled

@@ -12,7 +12,8 @@ from doqjax.analysis.audit import AUDITED, audit
 from doqjax.analysis.measuring import Measurement, Scoring
 from doqjax.analysis.report import Report, Spending
 from doqjax.checks import check_count
-from doqjax.encoders import BestUtility, Priced
+from doqjax.codes import Table
+from doqjax.encoders import BestUtility
 from doqjax.engine.black_box import reporting
 from doqjax.engine.devices import gather
 from doqjax.engine.hardware import compiled, on_device_of
@@ -20,8 +21,7 @@ from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
 from doqjax.engine.scoring import states_first, states_last
 from doqjax.engine.states import States
-from doqjax.limits import Entropy
-from doqjax.links import as_link
+from doqjax.limits import Entropy, PricedLimit
 from doqjax.optimum import MATTERS, check_reachable, given_optima, with_reading
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
@@ -42,6 +42,7 @@ def evaluate(
     samples: int | None = None,
     link: Any = None,
     observations: Tree | None = None,
+    senders: Any = None,
     optima: Tree | None = None,
 ) -> Report:
     """Score u(decode(encode(g)); g), best on states that the design never saw.
@@ -56,16 +57,24 @@ def evaluate(
         samples: How many states to draw from the sampler; a million by default.
         link: As in `design`. The default is the link that the quantizer was designed for, and 0 a perfect one.
         observations: What the encoder sees in place of the states, row by row.
+        senders: What each of several senders sees, row by row.
         optima: Each state's best decision, row by row, from any solver that you have.
     """
-    scored = problem or quantizer.problem
+    scored, shared = (
+        problem or quantizer.problem,
+        {"weights": weights, "key": key, "samples": samples, "optima": optima},
+    )
+    if senders is not None:
+        if observations is not None or not isinstance(senders, list | tuple):
+            raise ValueError("senders is a list of what each sender sees, and takes the place of observations")
+        observations = tuple(senders)
     if callable(states):
         key = jax.random.fold_in(jax.random.key(0) if key is None else key, 2**31 - 1)
         samples = check_count("samples", 10**6 if samples is None else samples)
     elif samples is not None:
         raise ValueError("samples is the number of draws from a sampler; slice an array of states instead")
     if quantizer.observes and observations is None:
-        raise ValueError("this quantizer encodes observations: pass observations=, row by row with the states")
+        raise ValueError("this quantizer does not see the states: pass observations= or senders=, row by row with them")
 
     with reporting(scored), on_device_of(states), np.errstate(all="ignore"):
         source = States(scored, states, weights, key=key, samples=samples)
@@ -82,12 +91,12 @@ def evaluate(
         source.layout = model.state
         assert scored
         model, given = with_reading(model, source), given_optima(scored, model, source, optima)
-        limits = quantizer.encoder.objective.limits if isinstance(quantizer.encoder, Priced) else ()
+        limits = quantizer.limits
         measures = {(False, name): model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}
         measures |= {
             (True, at): limit.cost or limit.table for at, limit in enumerate(limits) if not isinstance(limit, Entropy)
         }
-        channel = quantizer.link if link is None else as_link(link, len(quantizer))
+        channel = quantizer.link if link is None else quantizer.link_from(link)
 
         search = exact_search(model, held(scored.members), given is not None)
         search = search or (Search("closed") if model.optimum_is else None)
@@ -97,26 +106,37 @@ def evaluate(
         measurement = Measurement(quantizer, scoring, source, seen, given, is_feasible)
         measurement.run(search)
         fields = measurement.fields()
-        means = {name: average.result() for name, average in measurement.metrics.items()}
-        fields["metrics"] = {name: means[False, name][0] for name in metrics or {}}
+        fields["metrics"] = {name: measurement.metrics[False, name].result()[0] for name in metrics or {}}
         fields["limits"] = tuple(
-            Spending(
-                *means.get((True, at), (fields["entropy"], None)),
-                limit.limit,
-                quantizer.encoder.price(model, at),
-                limit.name,
-            )  # type: ignore[attr-defined]
-            for at, limit in enumerate(limits)
+            _spending(measurement, at, limit, fields["entropy"]) for at, limit in enumerate(limits)
         )
         if is_concrete(fields, model, quantizer, source.data, source.weights):
             _check(measurement, fields, scored)
         else:
             seamless = isinstance(quantizer.encoder, BestUtility) and problem is observations is channel.matrix is None
             fields = _with_refusals(measurement, fields, seamless)
+    fields |= quantizer.further_figures(lambda other: evaluate(other, states, problem=problem, **shared))
     return Report(**fields, samples=source.count, loss_samples=measurement.loss_samples, exact=search is not None)
 
 
+def _spending(measurement: Measurement, at: int, limit: PricedLimit, entropy: Any) -> Spending:
+    value, error = (entropy, None) if isinstance(limit, Entropy) else measurement.metrics[True, at].result()
+    if not limit.per_index:
+        return Spending(value, error, limit.limit, limit.price, None, limit.name)
+    xp, sent = array_library(measurement.sent), measurement.sent
+    return Spending(
+        value,
+        error,
+        limit.limit,
+        limit.price,
+        measurement.by_index[True, at] / xp.where(sent > 0, sent, np.nan),
+        limit.name,
+    )
+
+
 def _is_feasible(model: Model, quantizer: Quantizer) -> Any:
+    if not isinstance(quantizer.code, Table):
+        return True  # Other codes project what they decode.
     decisions = jax.tree.map(readable, held(quantizer.decisions))
     flat = model.decision.ravel(decisions, array_library(decisions))
     outside = abs(readable(feasible(held(model), flat)) - flat).max(1) > 2e-3 * abs(flat).max()

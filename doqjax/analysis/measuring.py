@@ -92,6 +92,7 @@ class Measurement:
         self.metrics: dict[Any, Average] = collections.defaultdict(Average)
         self.regrets: list[tuple[Any, Any]] = []  # A sample of them, with weights.
         self.sent: Any = 0.0
+        self.by_index = {(True, at): 0.0 for at, limit in enumerate(quantizer.limits) if limit.per_index}
         self.null_states, self.loss_samples, self.settled = 0, source.count, True
         self.first: Tree = None  # Some of the first states, as given, with their indices and given optima.
 
@@ -121,14 +122,13 @@ class Measurement:
             self._search(pilot[0], samples, shape)
 
     def _score(self, states: Tree, cells: Array, given: Tree, first: int) -> dict[str, Any]:
+        matrix = self.scoring.link.matrix
         function = _QUICKLY if is_concrete(self.scoring, states, given) else _DIFFERENTIABLY
         results = map_states(
             self.scoring,
             (states, cells, given),
             function=function,
-            block=self.model.block(
-                len(self.scoring.link.matrix) if self.scoring.link.matrix is not None else 1, dense=True
-            ),
+            block=self.model.block(1 if matrix is None else len(matrix), dense=True),
         )
         results = jax.tree.map(readable, results)
         source = "optima=" if given is not None else "the problem's optimum"
@@ -145,10 +145,13 @@ class Measurement:
         return results
 
     def _add(self, results: dict[str, Any], cells: Array, weights: Any) -> None:
-        self.sent = self.sent + weight_by_cell(readable(cells), weights, len(self.quantizer))
+        self.sent = self.sent + weight_by_cell(readable(cells), weights, self.quantizer.code.sizes)
         self.averages["utility"].add(self._utility(results["score"]), weights)
         for name, values in results["metrics"].items():
             self.metrics[name].add(values, weights)
+            if name in self.by_index:
+                weighted = values if weights is None else values * weights
+                self.by_index[name] += weight_by_cell(readable(cells), weighted, self.quantizer.code.sizes)
         if "best" in results:
             self._add_losses(results["score"], results["best"], weights, QUANTILE_STATES / self.source.count)
 
@@ -237,8 +240,9 @@ class Measurement:
 
     def fields(self) -> dict[str, Any]:
         means = {name: average.result() for name, average in self.averages.items()}
-        shares = self.sent / self.sent.sum()
+        shares = self.sent / self.sent.sum(-1, keepdims=True)
         xp = array_library(means, shares, self.regrets)
+        entropies = (shares * xp.log2(1 / xp.where(shares > 0, shares, 1))).sum(-1)
         optimal = means["utility"][0] + means["regret"][0]
         regrets, weights = (xp.concatenate(parts) for parts in zip(*self.regrets, strict=True))
         return {
@@ -253,7 +257,8 @@ class Measurement:
             "utility_loss": means["regret"][0] / xp.where(xp.isnan(held(means["relative"][0])), np.nan, abs(optimal)),
             "regret_quantiles": quantiles(regrets, weights, QUANTILES),
             "shares": shares,
-            "entropy": (shares * xp.log2(1 / xp.where(shares > 0, shares, 1))).sum(),
+            "entropy": entropies.sum(),
+            "entropies": entropies.reshape(-1),
             "null_states": self.null_states,
             "settled": self.settled,
         }

@@ -18,13 +18,15 @@ class Spending:
         value: The mean cost, or the entropy in bits.
         error: Its standard error; None for the entropy.
         limit: What was allowed.
-        price: How much of the objective one more unit of the limit would win.
+        price: How much of the objective one more unit of the limit would win. One for each index, if `by_index`.
+        by_index: For a limit on each index, the mean cost of the states that send it; otherwise None.
     """
 
     value: Any
     error: Any
     limit: Any
     price: Any
+    by_index: Any
     name: str = static()
 
 
@@ -40,8 +42,9 @@ class Report:
         relative_loss: E[(U − u) / |U|] (eq. 32), over the states where U is not 0; NaN if there are none.
         utility_loss: 1 − E[u] / E[U], with the sign that makes it positive.
         regret_quantiles: The regrets that 1%, 2%, ..., 99% and 99.9% of a sample of the states stay within.
-        shares: Shape (M,): how often each index is sent.
-        entropy: Of the index, in bits.
+        shares: Shape (M,): how often each index is sent. With several parts or senders, a row for each.
+        entropy: Of the index, in bits: the sum of `entropies`, which has an entry for each part or sender.
+        central_regret: For several senders, the mean regret of one sender who sees everything; otherwise None.
         metrics: The means of the further functions that were asked for.
         limits: A `Spending` for each limit of the design. `constraint` and `limit` repeat the first on a cost.
         null_states: How many of the `loss_samples` states have U(g) = 0.
@@ -62,6 +65,7 @@ class Report:
     regret_quantiles: Any
     shares: Any
     entropy: Any
+    entropies: Any
     metrics: dict[str, Any]
     limits: tuple[Spending, ...]
     null_states: Any
@@ -69,10 +73,13 @@ class Report:
     samples: int = static()
     loss_samples: int = static()
     exact: bool = static()
+    central_regret: Any = None
 
     @property
     def _first_cost(self) -> Spending:
-        return next((each for each in self.limits if each.error is not None), Spending(None, None, None, None, ""))
+        return next(
+            (each for each in self.limits if each.error is not None), Spending(None, None, None, None, None, "")
+        )
 
     constraint = property(lambda self: self._first_cost.value)
     constraint_error = property(lambda self: self._first_cost.error)
@@ -95,7 +102,9 @@ class Report:
                 return {name: plain(entry) for name, entry in value.items()}
             if isinstance(value, tuple | str):
                 return value if isinstance(value, str) else [plain(vars(entry)) for entry in value]
-            return np.asarray(value).tolist() if value is not None and np.isfinite(value).all() else None
+            return (
+                None if value is None else np.where(np.isfinite(value), np.asarray(value).astype(object), None).tolist()
+            )
 
         fields = {name: value for name, value in vars(self).items() if name != "regret_quantiles"}
         return plain(
@@ -104,7 +113,6 @@ class Report:
 
     def _rows(self) -> list[tuple[str, str]]:
         shares = np.asarray(self.shares)
-        listed = " ".join(f"{share:.3f}" for share in shares)
         least = "" if self.settled else "at least "
         found = "exact" if self.exact else "searched" if self.settled else "the search has not settled"
         rows = [
@@ -126,8 +134,26 @@ class Report:
                 rows += [("states with U = 0", f"{int(self.null_states):,}, left out of the relative loss")]
         for each in self.limits:
             error = "" if each.error is None else f" ± {each.error:.2g}"
-            rows += [(each.name, f"{each.value:.6g}{error}, limit {each.limit:g}, price {each.price:.3g}")]
+            worst = "" if each.by_index is None else f", {np.nanmax(each.by_index):.6g} at the worst index"
+            rows += [
+                (each.name, f"{each.value:.6g}{error}{worst}, limit {each.limit:g}, price {np.sum(each.price):.3g}")
+            ]
+        if self.central_regret is not None:
+            rows += [
+                ("lost by the team", f"{self.mean_regret - self.central_regret:.4g} against one sender who sees all")
+            ]
         rows += [(name, f"{value:.6g}") for name, value in self.metrics.items()]
+        if shares.ndim > 1:
+            return [
+                *rows,
+                (
+                    "entropy",
+                    " + ".join(f"{bits:.3g}" for bits in self.entropies[:16])
+                    + " + ..." * (len(shares) > 16)
+                    + f" = {self.entropy:.4g} bits",
+                ),
+            ]
+        listed = " ".join(f"{share:.3f}" for share in shares)
         return [
             *rows,
             ("entropy", f"{self.entropy:.4g} bits, {np.count_nonzero(shares)} of {len(shares)} decisions in use"),

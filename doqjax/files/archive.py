@@ -1,10 +1,11 @@
 """Saves and loads quantizers. `docs/file-format.md` describes the file."""
 
+import importlib
 import json
 import zipfile
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +22,9 @@ from doqjax.quantizer import Info, Quantizer
 from doqjax.trees import Tree, replace
 
 VERSION = 2
+
+_FAMILIES = {"parts": "doqjax.parts", "team": "doqjax.teams", "standard": "doqjax.standards"}
+"""Quantizers that are more than a table describe themselves, and these modules `restore` them."""
 
 
 def save(quantizer: Quantizer, path: PathLike) -> None:
@@ -43,18 +47,24 @@ def save(quantizer: Quantizer, path: PathLike) -> None:
         arrays[name] = np.asarray(tree)
         return name
 
-    encoder, encoder_arrays = quantizer.encoder.saved()
     header = {
         "format": "doqjax",
         "version": VERSION,
-        "decisions": pack(quantizer.decisions, "decisions"),
         "inputs": quantizer.inputs and pack(_blank(quantizer.inputs), "inputs"),
-        "link": pack(quantizer.link.matrix, "link"),
         "observes": quantizer.observes,
         "problem": _describe_problem(quantizer.problem, pack),
-        "encoder": encoder | {"arrays": pack(encoder_arrays, "encoder")},
         "info": pack(quantizer.info and vars(quantizer.info), "info"),
     }
+    if hasattr(quantizer, "saved"):
+        description, own_arrays = quantizer.saved()
+        header["family"] = description | {"arrays": pack(own_arrays, "family")}
+    else:
+        encoder, own_arrays = quantizer.encoder.saved()
+        header["decisions"], header["link"] = (
+            pack(quantizer.decisions, "decisions"),
+            pack(quantizer.link.matrix, "link"),
+        )
+        header["encoder"] = encoder | {"arrays": pack(own_arrays, "encoder")}
     with replacing(path) as file:
         np.savez(file, allow_pickle=False, header=np.array(json.dumps(header, default=float)), **arrays)
 
@@ -85,7 +95,9 @@ def _describe_problem(problem: Problem | None, pack: Callable[[Tree, str], Any])
     }
 
 
-def load(path: PathLike, *, problem: Problem | None = None, module: Any = None, cost: Any = None) -> Quantizer:
+def load(
+    path: PathLike, *, problem: Problem | None = None, module: Any = None, cost: Any = None, rule: Any = None
+) -> Quantizer:
     """Read a saved quantizer. A file holds no code, so to encode it needs back whatever code was yours.
 
     Args:
@@ -93,6 +105,7 @@ def load(path: PathLike, *, problem: Problem | None = None, module: Any = None, 
         problem: Your own problem. Without it the quantizer still decodes.
         module: Your own flax module.
         cost: The cost of a `constraint`, if it depends on the state. Several such costs go in a list, in order.
+        rule: The `codes.Rule` that it was designed with.
     """
     try:
         with open_npz(path) as archive:
@@ -106,6 +119,11 @@ def load(path: PathLike, *, problem: Problem | None = None, module: Any = None, 
     if saved is None:
         raise ValueError(f"{path} has format version {header['version']}, newer than {VERSION}: upgrade doqjax")
 
+    if isinstance(saved, _Family):
+        restore = importlib.import_module(_FAMILIES[saved.description["name"]]).restore
+        return restore(
+            problem or saved.problem, saved.description, saved.arrays, saved.common, module=module, cost=cost, rule=rule
+        )
     problem = problem or saved.problem
     quantizer = replace(saved, problem=problem, code=Quantizer(problem, saved.decisions).code)
     if cost is not None and isinstance(encoder := quantizer.encoder, Priced) and (lacking := encoder.lacks_costs):
@@ -121,7 +139,14 @@ def load(path: PathLike, *, problem: Problem | None = None, module: Any = None, 
     return quantizer
 
 
-def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer:
+class _Family(NamedTuple):
+    problem: Problem | None
+    description: dict[str, Any]
+    arrays: Tree
+    common: dict[str, Any]  # The fields that every quantizer has.
+
+
+def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer | _Family:
     def unpack(node: Any) -> Tree:
         if node is None or isinstance(node, str):
             return node and archive[node]
@@ -135,18 +160,22 @@ def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer:
         problem = BUILT_IN[described["name"]](**described["arguments"], **unpack(described["params"]))
         if described["members"]:
             problem = problem.restrict(unpack(described["members"]))
+    common = {
+        "info": header["info"] and Info(**unpack(header["info"])),
+        "inputs": header["inputs"] and Layout.of(unpack(header["inputs"]), 1),
+        "observes": header["observes"],
+    }
+    if family := header.get("family"):
+        if family["name"] not in _FAMILIES:
+            raise ValueError(f"it holds an unknown kind of quantizer, {family['name']!r}")
+        return _Family(problem, family, unpack(family["arrays"]), common)
     described, arrays = header["encoder"], unpack(header["encoder"]["arrays"])
     if header["version"] == 1:
         described, arrays, link = _from_version_1(described, arrays)
     else:
         link = unpack(header["link"])
-    return replace(
-        Quantizer(problem, unpack(header["decisions"]), encoder=_build_encoder(described, arrays, module)),
-        link=_link(link),
-        info=header["info"] and Info(**unpack(header["info"])),
-        inputs=header["inputs"] and Layout.of(unpack(header["inputs"]), 1),
-        observes=header["observes"],
-    )
+    encoder = build_encoder(described, arrays, module)
+    return replace(Quantizer(problem, unpack(header["decisions"]), encoder=encoder), link=_link(link), **common)
 
 
 def _from_version_1(described: dict[str, Any], arrays: dict[str, Tree]) -> tuple[dict[str, Any], dict[str, Tree], Any]:
@@ -165,7 +194,7 @@ def _link(matrix: Any) -> Link:
     return Perfect() if matrix is None else Noisy(matrix)
 
 
-def _build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: Any) -> Encoder:
+def build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: Any) -> Encoder:
     kind = description["kind"]
     if kind == "priced":
         costs = sum("table" in limit for limit in arrays["limits"])

@@ -62,7 +62,7 @@ def totals(
     """Total some blocks from block `first` on. Each state takes its best cell, unless `cells` are given."""
 
     def add(offset: Array, sums: Sums) -> Sums:
-        index = lax.rem(first + offset, work.blocks)
+        index = lax.rem(jnp.asarray(first + offset, int), work.blocks)
         rows, weights = work.block(index)
         if cells is None:
             chosen, best, second = assign(work, decisions, tolls, rows, blur)

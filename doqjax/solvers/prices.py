@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.scoring import Pairs, Rows, table
-from doqjax.limits import Limit
+from doqjax.limits import PricedLimit
 from doqjax.links import Batch
 from doqjax.solvers.annealing import Annealing
 from doqjax.solvers.cells import Draft, assign, tolls_of
@@ -82,11 +82,11 @@ def _first(work: WorkingSet, state: State) -> Haggle:
     return Haggle(nothing, state.start, MIDDLE * ones, RANGE * ones, scales, state.round, state.done)
 
 
-def _costs(work: WorkingSet, limit: Limit) -> Pairs:
+def _costs(work: WorkingSet, limit: PricedLimit) -> Pairs:
     return Pairs(lambda z, _, row: limit.cost(work.model.decision.unravel(z * work.unit), row.state))  # type: ignore[misc]
 
 
-def _scale(work: WorkingSet, limit: Limit) -> Array:
+def _scale(work: WorkingSet, limit: PricedLimit) -> Array:
     """How much a limit's cost differs between decisions."""
     if not limit.cost or work.extras is None:
         return jnp.ones(())
