@@ -1,7 +1,6 @@
-"""Codes in parts."""
+"""Codes in parts: many bits as several small indices, found by a search on the true utility."""
 
-from typing import Any
+from doqjax.parts.designed import restore
+from doqjax.parts.solver import rounds
 
-
-def rounds(*_: Any, **__: Any) -> Any:
-    raise ValueError("bits= and codes in parts are not available: give a size")
+__all__ = ["restore", "rounds"]

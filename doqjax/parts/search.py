@@ -1,0 +1,164 @@
+"""The encoder of a code in parts: a beam search on the true utility, one part after another.
+
+The candidates for a beam's places are dealt into groups, and each group keeps its best one. That loses little
+against keeping the best of all, and needs no sorting.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from doqjax.engine import scoring
+from doqjax.engine.hardware import fenced, hardware
+from doqjax.engine.model import Model
+from doqjax.engine.scoring import PerState, Rows, choose_in, per_state, pick, put
+from doqjax.engine.slopes import finite
+from doqjax.parts.code import PartCells, Parts, Point
+from doqjax.trees import Tree, pytree, static
+
+BeamPoints = Float[Array, "dim width states"]
+BeamScores = Float[Array, "width states"]
+Candidates = Float[Array, "slots width states"]
+
+SCREENS = ("utility", "slopes", "alone")
+"""How a part's entries are ranked for each place in the beam. The survivors are always scored by the utility.
+
+"utility" scores every candidate. "slopes" predicts the scores from the gradient, in one matrix product.
+"alone" adds what an entry gains at the centre, which is exact where the parts do not interact.
+"""
+MEMORY = 0.5
+"""The weight that a state's curvature keeps from one part to the next."""
+
+
+class Beam(NamedTuple):
+    cells: Int[Array, "parts width states"]
+    points: BeamPoints
+    scores: BeamScores
+    slopes: BeamPoints | None
+    # How far the scores fell short of the slopes' promise, and how far `bends` said that they would.
+    shortfall: Float[Array, "2 states"] | None
+
+
+@pytree
+class BeamSearch:
+    """The encoder. `bends` holds, for each entry, the mean amount by which a score falls short of its slope."""
+
+    bends: Float[Array, "parts slots"]
+    screen: str = static()
+    width: int = static()
+    sweeps: int = static()
+    needs_model = True
+
+    def block(self, model: Model, code: Parts) -> int:
+        """States to encode at once."""
+        _, slots, dimension = code.entries.shape
+        held = max(slots, 8 * max(dimension, model.dimension), len(code.sizes))
+        if self.screen == "utility":
+            held = max(held, hardware().tile * dimension)
+        most = hardware().values // (held * self.width)
+        return model.block(slots, dense=True) if len(code.sizes) == 1 else min(model.block(slots), max(16, most))
+
+    def cells(self, model: Model, code: Parts, block: Tree) -> PartCells:
+        """Each state's indices, which are all -1 where every utility that was tried is NaN."""
+        return self.search(model, code, per_state(model.prepare, block))
+
+    def search(self, model: Model, code: Parts, prepared: Tree) -> PartCells:
+        parts, slots, _ = code.entries.shape
+        if parts == 1:
+            return scoring.choose(model.pairs, _alone(code, code.entries[0]), prepared).cells[None]
+        width, sizes = self.width, jnp.asarray(code.sizes)
+        score = functools.partial(score_of, model, code)
+
+        def scored(cells: Array, points: BeamPoints) -> Beam:
+            if self.screen != "slopes":
+                return Beam(cells, points, _each(score, points, prepared), None, None)
+            scores, slopes = _each(jax.value_and_grad(score), points, prepared)
+            return Beam(cells, points, scores, finite(slopes), None)
+
+        def extend(step: Array, beam: Beam) -> Beam:
+            part = step % parts
+            entries, bends = pick((code.entries, self.bends), part)
+            # A small part repeats its entries, so that every group has some.
+            rows = jnp.arange(slots) * sizes[part] // slots
+            if self.sweeps > 1:
+                chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
+                beam = beam._replace(points=beam.points - chosen)
+            if self.screen == "utility":
+                values = every_score(score, entries[rows], beam.points, prepared)
+            elif self.screen == "alone":
+                values = scoring.table(model.pairs, _alone(code, entries[rows]), prepared)[:, None] + beam.scores
+            else:
+                assert beam.slopes is not None and beam.shortfall is not None
+                curvature = jnp.maximum(jnp.nan_to_num(beam.shortfall[0] / beam.shortfall[1]), 0)
+                values = beam.scores + jnp.tensordot(entries[rows], beam.slopes, 1) - bends[rows, None, None] * curvature
+            winners, promised = _best_of_groups(values, width)
+            own, parents = rows[winners // width], winners % width
+            cells, points = (jnp.take_along_axis(x, parents[None], 1, mode="clip") for x in beam[:2])
+            cells, points = put(cells, own, part), points + scoring.spread(entries, own)
+            if self.screen == "utility":
+                return Beam(cells, points, promised, None, None)
+            if self.screen == "alone":
+                return scored(cells, points)
+            after = scored(cells, points)
+            found = _shortfall(promised + bends[own] * curvature - after.scores, bends[own])
+            return after._replace(shortfall=MEMORY * beam.shortfall + found)
+
+        # The first part's candidates are the same for all the states, so they are scored as a table is.
+        amount = -(-code.sizes[0] // width) * width
+        rows = np.arange(amount) * code.sizes[0] // amount
+        values = scoring.table(model.pairs, _alone(code, code.entries[0][rows]), prepared)
+        own = jnp.asarray(rows)[_best_of_groups(values, width)[0]]
+        points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
+        beam = scored(jnp.broadcast_to(own, (parts, *own.shape)), points)
+        if beam.slopes is not None:
+            rows = np.arange(width) % code.sizes[1]
+            probes = code.entries[1][rows].T[..., None]
+            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, prepared)
+            beam = beam._replace(shortfall=_shortfall(missed, self.bends[1][rows, None]))
+        beam = lax.fori_loop(1, parts * self.sweeps, extend, beam)
+        best = choose_in(beam.scores).cells
+        return jnp.where(best < 0, -1, jnp.take_along_axis(beam.cells, best[None, None], 1, mode="clip")[:, 0])
+
+
+def score_of(model: Model, code: Parts, point: Point, prepared: Tree) -> Array:
+    return model.score(code.decoder(point), prepared)
+
+
+def _alone(code: Parts, entries: Rows) -> Rows:
+    """The decisions that these entries give without the other parts."""
+    return jax.vmap(code.decoder)(code.centre + entries)
+
+
+def _each(function: Callable[[Point, Tree], Any], points: BeamPoints, prepared: Tree) -> Any:
+    """Map a function of one point and one state over a beam."""
+    return fenced(jax.vmap(functools.partial(per_state, function), (1, None), -2), points, prepared)
+
+
+def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: BeamPoints, prepared: Tree) -> Candidates:
+    """The score of each point with each entry added."""
+
+    def one(entry: Point) -> BeamScores:
+        return jax.vmap(lambda own: per_state(lambda z, g: score(z + entry, g), own, prepared), 1)(points)
+
+    tile = int(np.gcd(len(entries), hardware().tile))
+    values = lax.map(functools.partial(fenced, jax.vmap(one)), entries.reshape(-1, tile, entries.shape[1]))
+    return values.reshape(len(entries), *points.shape[1:])
+
+
+def _best_of_groups(values: Float[Array, "... states"], groups: int) -> tuple[Array, BeamScores]:
+    """Deal the candidates into equal consecutive groups. Returns each group's best one, and its value."""
+    grouped = values.reshape(groups, -1, values.shape[-1])
+    cells, best, _ = jax.vmap(choose_in)(grouped)
+    winners = jnp.maximum(cells, 0) + grouped.shape[1] * np.arange(groups)[:, None]
+    return winners, jnp.where(cells < 0, jnp.nan, best)
+
+
+def _shortfall(found: BeamScores, expected: Array) -> tuple[PerState, PerState] | Array:
+    usable = jnp.isfinite(found)
+    return jnp.stack([jnp.where(usable, found, 0).sum(0), jnp.where(usable, expected, 0).sum(0)])

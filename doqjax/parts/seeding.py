@@ -1,0 +1,131 @@
+"""First tables: k-means, part after part, on what the parts before have left of the states' best points."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from doqjax.engine.hardware import compiled
+from doqjax.engine.scoring import PerState, Rows, cell_sums, choose_in, per_state, per_state_fenced, pick, put, spread
+from doqjax.parts.batches import Batch, Batches
+from doqjax.parts.code import Parts, Point, Points
+from doqjax.parts.structure import Masks
+from doqjax.solvers import ascent, noise
+from doqjax.trees import Scalar, Tree, replace
+
+CLIMBS = 12
+"""Steps from a point towards a state's optimum. The targets need only be near it."""
+LLOYD_STEPS = 10
+"""The training that follows does the rest."""
+NEAR_ENOUGH = 0.5
+"""A climb that gains this share of what the state's known optimum gains has found the same peak."""
+FRESH = 2
+"""Each part is fitted to one of so many subsets, so that the later ones do not fit the noise of the earlier."""
+
+
+class Seeded(NamedTuple):
+    code: Parts
+    reach: Float[Array, " parts"]  # The typical distance, in units, that is left to the best point within each part.
+
+
+def _climbed(data: Batches, code: Parts, start: Points, score: Tree, steps: int) -> tuple[Points, PerState]:
+    """Ascend `score(feasible points)`, which returns values and gradients."""
+    unit = data.unit[:, None]
+
+    def evaluate(z: Points) -> tuple[PerState, Points]:
+        values, slopes = score(z * unit)
+        return values, slopes * unit
+
+    def project(z: Points) -> Points:
+        return per_state_fenced(code.decoder.project, z * unit) / unit
+
+    found, values = ascent.ascend(evaluate, project, project(start / unit), steps)
+    return found * unit, values
+
+
+def _centre(data: Batches, code: Parts, batch: Batch) -> Point:
+    """About the best single point."""
+    known = jnp.isfinite(batch.optima).all(0) * batch.weights
+    mean = jnp.nan_to_num(batch.optima) @ known / known.sum()
+    if not data.smooth:
+        return mean
+
+    def worth(z: Points) -> tuple[PerState, Points]:
+        values, slopes = data.slopes(code.decoder.finish, jnp.broadcast_to(z, batch.optima.shape), batch)
+        return values.sum(keepdims=True), slopes.sum(1, keepdims=True)
+
+    return _climbed(data, code, mean[:, None], worth, 4 * CLIMBS)[0][:, 0]
+
+
+def _targets(data: Batches, code: Parts, batch: Batch, points: Points) -> Points:
+    """Each state's best point. Where many are as good, as a beam's phases are, it is the one nearest to `points`."""
+    known = jnp.where(jnp.isfinite(batch.optima), batch.optima, points)
+    if not data.smooth:
+        return known
+    model, prepared = data.work.model, batch.rows.prepared
+
+    def score(z: Point, prepared: Tree) -> Array:
+        return model.score(code.decoder.finish(z), prepared)
+
+    steps = CLIMBS if code.decoder.rule is None else 4 * CLIMBS  # A rule's known points are only random ones.
+    found, after = _climbed(data, code, points, lambda z: per_state(jax.value_and_grad(score), z, prepared), steps)
+    before, best = lax.map(
+        lambda z: per_state(lambda z, g: score(code.decoder.project(z), g), z, prepared), jnp.stack([points, known])
+    )
+    return jnp.where(after - before >= NEAR_ENOUGH * (best - before), found, known)
+
+
+def _nearest(entries: Rows, size: Scalar, left: Points) -> tuple[Array, PerState]:
+    tolls = jnp.where(np.arange(len(entries)) < size, (entries**2).sum(1), jnp.nan)
+    cells, best, _ = choose_in(2 * entries @ left, tolls)
+    return cells, (left**2).sum(0) - best
+
+
+def _k_means(left: Points, weights: PerState, size: Scalar, slots: int, seed: Array) -> Rows:
+    states = len(weights)
+    mean = left @ weights / weights.sum()
+    left = left - mean[:, None]
+
+    def step(index: Array, entries: Rows) -> Rows:
+        cells, errors = _nearest(entries, size, left)
+        sums = cell_sums(jnp.concatenate([left * weights, weights[None]]), cells, slots)
+        # An entry that no state chose moves to a badly served one.
+        drawn = (noise.bits(noise.mix(seed, index), (4, slots)) % states).astype(int)
+        worst = jnp.take_along_axis(drawn, (errors * weights)[drawn].argmax(0)[None], 0)[0]
+        return jnp.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], left.T[worst])
+
+    # In many dimensions the shortest entry would win most states, so they all start with one length.
+    first = left.T[np.arange(slots) % states]
+    first = first * lax.rsqrt((first**2).sum(1, keepdims=True) + 1e-30) * abs(left).mean()
+    return lax.fori_loop(0, LLOYD_STEPS, step, first) + mean
+
+
+@compiled
+def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
+    """Fill the tables of `code` from the first so many batches."""
+    (parts, slots, dimension), unit = code.entries.shape, data.unit[:, None]
+    sample = lax.map(data.batch, jnp.arange(batches))
+    centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
+    subsets = FRESH if batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots else 1
+
+    def climb(points: Array) -> Array:
+        return lax.map(lambda each: _targets(data, code, *each), (sample, points))
+
+    def fit(part: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        entries, points, targets = carry
+        # The first part brings the points much nearer, which settles which of many optima is the nearest.
+        targets = lax.cond(part < 2, climb, lambda _: targets, points)
+        left = (targets - points) / unit * masks.own[part, :, None]
+        some, weights = (x.reshape(subsets, -1, *x.shape[1:])[part % subsets] for x in (left, sample.weights))
+        some = jnp.moveaxis(some, 0, 1).reshape(dimension, -1)
+        table = _k_means(some, weights.ravel() + 1e-20, sizes[part], slots, noise.mix(data.work.seed, part))
+        moves = lax.map(lambda left: spread(table, _nearest(table, sizes[part], left)[0]), left)
+        return put(entries, table * data.unit, part), points + moves * unit, targets
+
+    start = jnp.broadcast_to(centre[:, None], sample.optima.shape)
+    entries, points, targets = lax.fori_loop(0, parts, fit, (code.entries, start, start))
+    errors = jnp.einsum("bds,bs->d", ((targets - points) / unit) ** 2, sample.weights) / sample.weights.sum()
+    return Seeded(replace(code, centre=centre, entries=masks.seeded(entries, centre)), jnp.sqrt(masks.free @ errors))
