@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 class Batches:
     work: WorkingSet
     unit: Point  # The scale of each coordinate of a point.
-    trials: tuple[Rows, Rows] | None  # For a rule, random points and their decisions.
+    trials: list[Rows] | None  # For a rule, random points and their decisions.
     width: int = static()
     smooth: bool = static()
 

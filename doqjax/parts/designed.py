@@ -33,7 +33,7 @@ class Designed(InParts):
         """Each part's table, with its entries on axis 0."""
         code, point = self.code, self.code.decoder.point
         tables = [code.entries[part, :size] for part, size in enumerate(self.sizes)]
-        if self.kind == "sum":
+        if self.kind in ("sum", "slices"):
             return [point.unravel(table) for table in (code.centre + tables[0], *tables[1:])]
         points = [code.centre + table for table in tables]
         if self.kind == "rule":

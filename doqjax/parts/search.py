@@ -1,8 +1,4 @@
-"""The encoder of a code in parts: a beam search on the true utility, one part after another.
-
-The candidates for a beam's places are dealt into groups, and each group keeps its best one. That loses little
-against keeping the best of all, and needs no sorting.
-"""
+"""The encoder of a code in parts: a beam search on the true utility, one part after another."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +13,7 @@ from jaxtyping import Float, Int
 from doqjax.engine import scoring
 from doqjax.engine.hardware import fenced, hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import PerState, Rows, choose_in, per_state, pick, put
+from doqjax.engine.scoring import Rows, choose_in, per_state, pick, put
 from doqjax.engine.slopes import finite
 from doqjax.parts.code import PartCells, Parts, Point
 from doqjax.trees import Tree, pytree, static
@@ -84,21 +80,22 @@ class BeamSearch:
         def extend(step: Array, beam: Beam) -> Beam:
             part = step % parts
             entries, bends = pick((code.entries, self.bends), part)
-            # A small part repeats its entries, so that every group has some.
-            rows = jnp.arange(slots) * sizes[part] // slots
             if self.sweeps > 1:
                 chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
                 beam = beam._replace(points=beam.points - chosen)
             if self.screen == "utility":
-                values = every_score(score, entries[rows], beam.points, prepared)
+                values = every_score(score, entries, beam.points, prepared)
             elif self.screen == "alone":
-                values = scoring.table(model.pairs, _alone(code, entries[rows]), prepared)[:, None] + beam.scores
+                values = scoring.table(model.pairs, _alone(code, entries), prepared)[:, None] + beam.scores
             else:
                 assert beam.slopes is not None and beam.shortfall is not None
                 curvature = jnp.maximum(jnp.nan_to_num(beam.shortfall[0] / beam.shortfall[1]), 0)
-                values = beam.scores + jnp.tensordot(entries[rows], beam.slopes, 1) - bends[rows, None, None] * curvature
-            winners, promised = _best_of_groups(values, width)
-            own, parents = rows[winners // width], winners % width
+                values = beam.scores + jnp.tensordot(entries, beam.slopes, 1) - bends[:, None, None] * curvature
+            unused = (np.arange(slots) >= sizes[part])[:, None, None]
+            if self.screen != "slopes":
+                unused |= _repeats(beam.cells, part)
+            winners, promised = _survivors(jnp.where(unused, jnp.nan, values).reshape(slots * width, -1), width)
+            own, parents = divmod(winners, width)
             cells, points = (jnp.take_along_axis(x, parents[None], 1, mode="clip") for x in beam[:2])
             cells, points = put(cells, own, part), points + scoring.spread(entries, own)
             if self.screen == "utility":
@@ -110,10 +107,9 @@ class BeamSearch:
             return after._replace(shortfall=MEMORY * beam.shortfall + found)
 
         # The first part's candidates are the same for all the states, so they are scored as a table is.
-        amount = -(-code.sizes[0] // width) * width
-        rows = np.arange(amount) * code.sizes[0] // amount
+        rows = np.arange(max(code.sizes[0], width)) % code.sizes[0]
         values = scoring.table(model.pairs, _alone(code, code.entries[0][rows]), prepared)
-        own = jnp.asarray(rows)[_best_of_groups(values, width)[0]]
+        own = _survivors(jnp.where((np.arange(len(rows)) == rows)[:, None], values, jnp.nan), width)[0]
         points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
         beam = scored(jnp.broadcast_to(own, (parts, *own.shape)), points)
         if beam.slopes is not None:
@@ -151,14 +147,34 @@ def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: Be
     return values.reshape(len(entries), *points.shape[1:])
 
 
-def _best_of_groups(values: Float[Array, "... states"], groups: int) -> tuple[Array, BeamScores]:
-    """Deal the candidates into equal consecutive groups. Returns each group's best one, and its value."""
-    grouped = values.reshape(groups, -1, values.shape[-1])
-    cells, best, _ = jax.vmap(choose_in)(grouped)
-    winners = jnp.maximum(cells, 0) + grouped.shape[1] * np.arange(groups)[:, None]
-    return winners, jnp.where(cells < 0, jnp.nan, best)
+def _survivors(values: Float[Array, "candidates states"], width: int) -> tuple[Array, BeamScores]:
+    """About the best `width` candidates, and their values. The very best is always among them.
+
+    Sorting is slow, so consecutive groups each put forward their best one, and only those are ranked.
+    """
+    groups = min(len(values), width * (4 if width <= 8 else 2))  # Ranking takes groups² comparisons.
+    size = -(-len(values) // groups)
+    values = jnp.pad(values, [(0, groups * size - len(values)), (0, 0)], constant_values=np.nan)
+    cells, best, _ = jax.vmap(choose_in)(values.reshape(groups, size, -1))
+    order = np.arange(groups)[:, None]
+
+    def count(rival: Array, ranks: Array) -> Array:
+        theirs = pick(best, rival)
+        return ranks + ((theirs > best) | ((theirs == best) & (rival < order)))
+
+    ranks = lax.fori_loop(0, groups, count, jnp.zeros(best.shape, int), unroll=8)
+    chosen = jnp.where(ranks == np.arange(width)[:, None, None], order, 0).sum(1)
+    cells, best = (jnp.take_along_axis(x, chosen, 0, mode="clip") for x in (cells, best))
+    return jnp.where(cells < 0, 0, cells + size * chosen), jnp.where(cells < 0, jnp.nan, best)
 
 
-def _shortfall(found: BeamScores, expected: Array) -> tuple[PerState, PerState] | Array:
+def _repeats(cells: Array, part: Array) -> Array:
+    """The places of a beam that equal an earlier one in every other part."""
+    ignored = (np.arange(len(cells)) == part)[:, None, None, None]
+    same = ((cells[:, :, None] == cells[:, None]) | ignored).all(0)
+    return (same & np.tri(cells.shape[1], k=-1, dtype=bool)[..., None]).any(1)
+
+
+def _shortfall(found: BeamScores, expected: Array) -> Float[Array, "2 states"]:
     usable = jnp.isfinite(found)
     return jnp.stack([jnp.where(usable, found, 0).sum(0), jnp.where(usable, expected, 0).sum(0)])

@@ -18,7 +18,9 @@ from doqjax.trees import Scalar, Tree, replace
 
 CLIMBS = 12
 """Steps from a point towards a state's optimum. The targets need only be near it."""
-LLOYD_STEPS = 10
+import os
+
+LLOYD_STEPS = int(os.environ.get("LS",12))
 """The training that follows does the rest."""
 NEAR_ENOUGH = 0.5
 """A climb that gains this share of what the state's known optimum gains has found the same peak."""
@@ -29,6 +31,7 @@ FRESH = 2
 class Seeded(NamedTuple):
     code: Parts
     reach: Float[Array, " parts"]  # The typical distance, in units, that is left to the best point within each part.
+    loss: Scalar  # On the states that were read, with each part's nearest entry.
 
 
 def _climbed(data: Batches, code: Parts, start: Points, score: Tree, steps: int) -> tuple[Points, PerState]:
@@ -84,21 +87,28 @@ def _nearest(entries: Rows, size: Scalar, left: Points) -> tuple[Array, PerState
     return cells, (left**2).sum(0) - best
 
 
-def _k_means(left: Points, weights: PerState, size: Scalar, slots: int, seed: Array) -> Rows:
-    states = len(weights)
-    mean = left @ weights / weights.sum()
+def _k_means(left: Array, weights: Array, size: Scalar, slots: int, seed: Array) -> Rows:
+    """`left` has shape (batches, dim, states), and `weights` (batches, states)."""
+    mean = jnp.einsum("bds,bs->d", left, weights) / weights.sum()
     left = left - mean[:, None]
 
+    def rows(numbers: Array) -> Rows:
+        return left[numbers // weights.shape[1], :, numbers % weights.shape[1]]
+
     def step(index: Array, entries: Rows) -> Rows:
-        cells, errors = _nearest(entries, size, left)
-        sums = cell_sums(jnp.concatenate([left * weights, weights[None]]), cells, slots)
+        def add(sums: Array, batch: tuple[Points, PerState]) -> tuple[Array, PerState]:
+            left, weights = batch
+            cells, errors = _nearest(entries, size, left)
+            return sums + cell_sums(jnp.concatenate([left * weights, weights[None]]), cells, slots), errors * weights
+
+        sums, errors = lax.scan(add, jnp.zeros((slots, len(mean) + 1)), (left, weights))
         # An entry that no state chose moves to a badly served one.
-        drawn = (noise.bits(noise.mix(seed, index), (4, slots)) % states).astype(int)
-        worst = jnp.take_along_axis(drawn, (errors * weights)[drawn].argmax(0)[None], 0)[0]
-        return jnp.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], left.T[worst])
+        drawn = (noise.bits(noise.mix(seed, index), (4, slots)) % weights.size).astype(int)
+        worst = jnp.take_along_axis(drawn, errors.ravel()[drawn].argmax(0)[None], 0)[0]
+        return jnp.where(sums[:, -1:] > 0, sums[:, :-1] / sums[:, -1:], rows(worst))
 
     # In many dimensions the shortest entry would win most states, so they all start with one length.
-    first = left.T[np.arange(slots) % states]
+    first = rows(jnp.arange(slots) % weights.size)
     first = first * lax.rsqrt((first**2).sum(1, keepdims=True) + 1e-30) * abs(left).mean()
     return lax.fori_loop(0, LLOYD_STEPS, step, first) + mean
 
@@ -106,10 +116,10 @@ def _k_means(left: Points, weights: PerState, size: Scalar, slots: int, seed: Ar
 @compiled
 def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     """Fill the tables of `code` from the first so many batches."""
-    (parts, slots, dimension), unit = code.entries.shape, data.unit[:, None]
+    (parts, slots, _), unit = code.entries.shape, data.unit[:, None]
     sample = lax.map(data.batch, jnp.arange(batches))
     centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
-    subsets = FRESH if batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots else 1
+    subsets = FRESH if not os.environ.get("NOFRESH") and batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots else 1
 
     def climb(points: Array) -> Array:
         return lax.map(lambda each: _targets(data, code, *each), (sample, points))
@@ -120,12 +130,13 @@ def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
         targets = lax.cond(part < 2, climb, lambda _: targets, points)
         left = (targets - points) / unit * masks.own[part, :, None]
         some, weights = (x.reshape(subsets, -1, *x.shape[1:])[part % subsets] for x in (left, sample.weights))
-        some = jnp.moveaxis(some, 0, 1).reshape(dimension, -1)
-        table = _k_means(some, weights.ravel() + 1e-20, sizes[part], slots, noise.mix(data.work.seed, part))
+        table = _k_means(some, weights + 1e-20, sizes[part], slots, noise.mix(data.work.seed, part))
         moves = lax.map(lambda left: spread(table, _nearest(table, sizes[part], left)[0]), left)
         return put(entries, table * data.unit, part), points + moves * unit, targets
 
     start = jnp.broadcast_to(centre[:, None], sample.optima.shape)
     entries, points, targets = lax.fori_loop(0, parts, fit, (code.entries, start, start))
     errors = jnp.einsum("bds,bs->d", ((targets - points) / unit) ** 2, sample.weights) / sample.weights.sum()
-    return Seeded(replace(code, centre=centre, entries=masks.seeded(entries, centre)), jnp.sqrt(masks.free @ errors))
+    loss = -lax.map(lambda each: data.worths(code.decoder, *each), (points, sample)).sum() / sample.weights.sum()
+    code = replace(code, centre=centre, entries=masks.seeded(entries, centre))
+    return Seeded(code, jnp.sqrt(masks.free @ errors), loss)

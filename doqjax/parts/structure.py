@@ -1,6 +1,5 @@
-"""Which numbers each part sets: what a user's code says, or the rivals that `bits` could mean."""
+"""Which numbers each part sets: for a sum, a product or a rule."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +14,6 @@ from doqjax.engine.model import Model
 from doqjax.parts.code import Decoder, Entries, Point
 from doqjax.spaces import Finite, Product, Space
 from doqjax.trees import Tree, describe, length, shapes, working_dtype
-
-NUMBERS_PER_BIT = 4
-"""With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
 
 
 class Masks(NamedTuple):
@@ -51,17 +47,11 @@ class Masks(NamedTuple):
 
 
 class Structure(NamedTuple):
-    kind: str  # "sum", "product" or "rule".
+    kind: str  # "sum", "slices", "product" or "rule".
     sizes: tuple[int, ...]
     space: Space  # Of the points.
     decoder: Decoder
-    rivals: list[Masks]
-
-
-def split_bits(bits: int, most: int) -> tuple[int, ...]:
-    """The sizes of the fewest parts of up to `most` bits, as equal as can be."""
-    parts = -(-bits // most)
-    return tuple(2 ** (bits // parts + (part < bits % parts)) for part in range(parts))
+    masks: Masks
 
 
 def _owners(layout: Layout, owner: list[Any]) -> np.ndarray:
@@ -89,7 +79,7 @@ def _masks(own: Any, **more: Any) -> Masks:
     return Masks(own, own)._replace(**more)
 
 
-def product_masks(layout: Layout, parts: int) -> np.ndarray:
+def _product_masks(layout: Layout, parts: int) -> np.ndarray:
     """The coordinates that each part of a `codes.Product` sets."""
     if isinstance(layout.tree, dict):
         if parts != len(layout.tree):
@@ -103,29 +93,25 @@ def product_masks(layout: Layout, parts: int) -> np.ndarray:
     return _slices(layout, parts)
 
 
-def for_bits(model: Model, space: Space, sizes: tuple[int, ...]) -> Structure:
-    """A sum, with a rival whose parts each keep to a slice, in case the decision falls apart by itself."""
-    plain = of_code(model, space, codes.Sum(sizes))
-    slices = _slices(model.decision, len(sizes))
-    if slices.all() or model.dimension > NUMBERS_PER_BIT * math.log2(math.prod(sizes)):
-        return plain
-    return plain._replace(rivals=[*plain.rivals, _masks(slices)])
+def sliced(whole: Structure, sizes: tuple[int, ...]) -> Structure:
+    """A sum whose parts each keep to a slice of the decision."""
+    return whole._replace(kind="slices", sizes=sizes, masks=_masks(_slices(whole.decoder.point, len(sizes))))
 
 
 def of_code(model: Model, space: Space, code: Any) -> Structure:
     layout, parts = model.decision, len(code.sizes)
     if isinstance(code, codes.Rule):
         space, decoder = rule_decoder(code, layout)
-        return Structure("rule", code.sizes, space, decoder, [_rule_masks(code, decoder.point)])
+        return Structure("rule", code.sizes, space, decoder, _rule_masks(code, decoder.point))
     decoder = Decoder.of(space, layout, layout)
     if isinstance(code, codes.Sum):
-        return Structure("sum", code.sizes, space, decoder, [_masks(np.ones((parts, model.dimension)))])
-    own, shared = product_masks(layout, parts), None
+        return Structure("sum", code.sizes, space, decoder, _masks(np.ones((parts, model.dimension))))
+    own, shared = _product_masks(layout, parts), None
     if code.shared:
         if isinstance(layout.tree, dict) and len({Layout.of(each) for each in layout.tree.values()}) > 1:
             raise ValueError(f"parts that share a table need equal shapes and types, got {describe(layout.tree)}")
         shared = np.nonzero(own)[1].reshape(parts, -1)
-    return Structure("product", code.sizes, space, decoder, [_masks(own, shared=shared)])
+    return Structure("product", code.sizes, space, decoder, _masks(own, shared=shared))
 
 
 def rule_decoder(code: codes.Rule, decision: Layout) -> tuple[Space, Decoder]:

@@ -1,6 +1,7 @@
 """Trains all the tables together: encode a batch, and move each chosen entry up the gradient of the utility."""
 
 import functools
+import os
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from doqjax.parts.search import BeamSearch, every_score, score_of
 from doqjax.parts.structure import Masks
 from doqjax.solvers import noise
 from doqjax.trees import Scalar, replace
-import os
+
 PACE = float(os.environ.get("PACE", 0.1))
 """An entry's first steps, as a share of the distance that is left to a state's best point. They shrink to 0."""
 FORGETTING = 0.01
@@ -71,7 +72,10 @@ def _stiffness(data: Batches, code: Parts, encoder: BeamSearch, step: Scalar) ->
 def train(
     data: Batches, like: tuple[Parts, BeamSearch], progress: Progress, steps: Count, total: Scalar
 ) -> tuple[Progress, Array]:
-    """Take `steps` more of `total` steps. Also returns the mean loss of their batches, each before its step."""
+    """Take `steps` more of `total` steps. Also returns the mean loss of their batches, each before its step.
+
+    Steps beyond `total` move nothing.
+    """
     masks, unit, slots = progress.masks, data.unit, progress.entries.shape[1]
     # Parts that move the same numbers share the work.
     crowd = jnp.maximum((masks.free * masks.free.sum(0)).max(1), 1)
@@ -80,7 +84,7 @@ def train(
 
     def step(_: Array, carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         now, sums = carry
-        code, batch, remaining = now.code(like[0]), data.batch(now.step), 1 - now.step / total
+        code, batch, remaining = now.code(like[0]), data.batch(now.step), jnp.maximum(1 - (now.step + 0.5) / total, 0)
         cells = jnp.maximum(now.encoder(like[1], unit).search(data.work.model, code, batch.rows.prepared), 0)
         points = code.points(cells)
         if data.smooth:
@@ -98,6 +102,6 @@ def train(
 
     if like[1].screen == "slopes" and not os.environ.get("NOSTIFF"):
         measured = _stiffness(data, progress.code(like[0]), like[1], progress.step)
-        progress = progress._replace(stiffness=jnp.where(progress.step > 0, (progress.stiffness + measured) / 2, measured))
+        progress = progress._replace(stiffness=jnp.where(progress.squares.any(), (progress.stiffness + measured) / 2, measured))
     progress, sums = repeat(steps, step, (progress, jnp.zeros(2)))
     return progress, sums[0] / sums[1]
