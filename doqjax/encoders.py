@@ -39,11 +39,11 @@ class BestUtility:
     needs_model = True
 
     def shape(self, model: Model, size: int) -> tuple[int, int]:
-        slots = size if size <= 2 or model.factors else slots_for(model, size)
+        slots = size if size <= 2 or model.factors or hardware().accelerator else slots_for(model, size)
         return slots, model.block(slots)
 
     def cells(self, model: Model, code: Code, block: Tree) -> Cells:
-        return code.search(model, model.pairs, per_state(model.prepare, block), Perfect())
+        return code.search(model, model.pairs, model.prepared(block), Perfect())
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
         return {"kind": "best"}, {}
@@ -71,7 +71,7 @@ class Priced:
     def cells(self, model: Model, code: Code, block: Tree) -> Cells:
         if self.lacks_costs:
             raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
-        prepared = per_state(model.prepare, block)
+        prepared = model.prepared(block)
         rows = self.objective.row(model, block, prepared, self._best(model, block, prepared))
         return code.search(model, self.objective.pairs(model), rows, self.objective.link, self.tolls)
 
@@ -82,7 +82,7 @@ class Priced:
             return jnp.full(width(block), -jnp.inf if model.traits.log else 0.0)  # It would cancel.
         model = replace(model, optimum_is=self.optimum_is or "decision")
         found = per_state(model.closed_form, block)
-        return found if model.optimum_is == "value" else per_state(model.score, found, prepared)
+        return found if model.optimum_is == "value" else per_state(model.score, found, per_state(model.features, block))
 
     def with_tables(self, model: Model, code: Table) -> "Priced":
         """Turn each cost that ignores the state into a table and into tolls, which a file can hold."""

@@ -67,11 +67,6 @@ class Link(Protocol):
         """A better order of the decisions. `worth()[i, j]` is what cell i is worth when it arrives as j."""
 
 
-def _own(products: list[Array], cells: Cells) -> list[Array]:
-    """Each state's products with its own decision."""
-    return [jnp.take_along_axis(p, jax.lax.broadcast_to_rank(cells, p.ndim), 0, mode="clip")[0] for p in products]
-
-
 def _valued(pairs: Pairs, slopes: bool) -> Callable[..., Tree]:
     """One pair's value and, with `slopes`, its derivatives by the rest and by the products."""
 
@@ -82,11 +77,6 @@ def _valued(pairs: Pairs, slopes: bool) -> Callable[..., Tree]:
         return worth, jax.tree.map(finite, derivatives)
 
     return value
-
-
-def _pulled_back(pairs: Pairs, decisions: Rows, block: Tree, slopes: Tree) -> Rows:
-    """The gradient, from the derivatives by what `Pairs.parts` returns."""
-    return jax.vjp(lambda z: pairs.parts(z, block), decisions)[1](slopes)[0]
 
 
 @pytree
@@ -114,9 +104,12 @@ class Perfect:
     ) -> Sums:
         (block, weights, cells), slots = batch, len(decisions)
 
-        def own(decisions: Rows) -> tuple[Array, list[Array]]:
-            rest, products = pairs.parts(decisions, block)
-            return scoring.spread(rest, cells), _own(products, cells)
+        def parts(decisions: Rows) -> tuple[Array, list[Array]]:
+            factors, rest = jax.vmap(pairs.split)(decisions)
+            return rest, pairs.multiply(factors, block, cells)
+
+        def own(rest: Array, products: list[Array]) -> tuple[Array, list[Array]]:
+            return scoring.spread(rest, cells), products
 
         def weighted(mine: Tree, other: Tree, block: Tree, weights: PerState, margin: PerState) -> Tree:
             worth, (by_rest, by_products) = scoring.per_state(_valued(pairs, slopes), *mine, block)
@@ -124,13 +117,11 @@ class Perfect:
             rows = [jnp.stack([weights, *(row * weights for row in (margin, worth, *gains))]), by_rest * weights]
             return jnp.concatenate(rows), [slope * weights for slope in by_products]
 
-        rows, by_products = fenced(
-            weighted, own(decisions), None if versus is None else own(versus), block, weights, margin
-        )
+        mine, pull_back = jax.vjp(parts, decisions) if slopes else (parts(decisions), None)
+        other = None if versus is None else own(*parts(versus))
+        rows, by_products = fenced(weighted, own(*mine), other, block, weights, margin)
         totals, first = scoring.cell_sums(rows, cells, slots), 3 if versus is None else 4
-        member = (cells == np.arange(slots)[:, None])[:, None, None, None]
-        by_parts = (totals[:, first:], [jnp.where(member, slope, 0) for slope in by_products])
-        gradient = _pulled_back(pairs, decisions, block, by_parts) if slopes else decisions[:, :0]
+        gradient = pull_back((totals[:, first:], by_products))[0] if pull_back else decisions[:, :0]
         return Sums(totals[:, 0], totals[:, 1], totals[:, 0], totals[:, 2], totals[:, first - 1], gradient)
 
     def gains(self, pairs: Pairs, decisions: Rows, trials: Rows, block: Tree, tolls: PerSlot) -> PerPair:
@@ -176,11 +167,11 @@ class Noisy:
             results = scoring.per_pair(_valued(pairs, slopes), *parts, block)
             return jax.tree.map(lambda x: x * jnp.expand_dims(shares, range(1, x.ndim - 1)), results)
 
-        worth, (by_rest, by_products) = fenced(weighted, pairs.parts(decisions, block), block, shares)
+        parts, pull_back = jax.vjp(lambda z: pairs.parts(z, block), decisions)
+        worth, (by_rest, by_products) = fenced(weighted, parts, block, shares)
         gain = worth if versus is None else worth - scoring.table(pairs, versus, block) * shares
         sent, missed = scoring.cell_sums(jnp.stack([weights, margin * weights]), cells, len(decisions)).T
-        by_parts = (by_rest.sum(-1), by_products)
-        gradient = _pulled_back(pairs, decisions, block, by_parts) if slopes else decisions[:, :0]
+        gradient = pull_back((by_rest.sum(-1), by_products))[0] if slopes else decisions[:, :0]
         return Sums(sent, missed, self.arrived(sent), worth.sum(1), gain.sum(1), gradient)
 
     def gains(self, pairs: Pairs, decisions: Rows, trials: Rows, block: Tree, tolls: PerSlot) -> PerPair:

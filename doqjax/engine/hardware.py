@@ -24,14 +24,16 @@ KEPT_PROGRAMS = 128
 
 class Hardware(NamedTuple):
     tile: int  # Decisions scored at once.
+    product_tile: int  # The same in a matrix product.
     values: int  # Intermediate numbers held at once. This sets the states in a block.
     batch: int  # The most states in a block of a working set.
     rivals: int  # Attempts of a search that run side by side.
     accelerator: bool
 
 
-CPU = Hardware(tile=8, values=2**21, batch=4096, rivals=1, accelerator=False)  # A block fits in the cache.
-ACCELERATOR = Hardware(tile=32, values=2**27, batch=16384, rivals=8, accelerator=True)  # A block fills the chip.
+# A CPU's block fits in its cache, and an accelerator's fills the chip.
+CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, accelerator=False)
+ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=32768, rivals=8, accelerator=True)
 
 
 def platform() -> str:

@@ -18,7 +18,7 @@ from doqjax.engine.factors import Factors, factorise
 from doqjax.engine.hardware import compiled, hardware
 from doqjax.engine.layout import Layout
 from doqjax.engine.program import Program, trace
-from doqjax.engine.scoring import Pairs, Rows
+from doqjax.engine.scoring import Cells, Pairs, Rows, per_row, per_state_fenced
 from doqjax.problem import Problem
 from doqjax.spaces import Box, Finite, Integers, Product, Reals
 from doqjax.trees import Tree, as_arrays, describe, is_concrete, pytree, replace, shapes, static, working_dtype
@@ -57,20 +57,20 @@ class Model:
         """The score as the user wrote it, for derivatives by anything."""
         return self.programs["score"](self.numbers, x, features)
 
-    def prepare(self, g: Tree) -> Tree:
-        """What `score` and `pairs` need to know of one state."""
-        return self.factors.of_state(self.numbers, self.features(g)) if self.factors else self.features(g)
+    def score(self, z: Flat, features: Tree) -> Array:
+        return self.plain_score(self.decision.unravel(z), features)
 
-    def score(self, z: Flat, prepared: Tree) -> Array:
-        factors, rest = self._split(z)
-        kinds = self.factors.distances if self.factors else ()
-        own = list(map(products.for_one_pair, factors, prepared[0], kinds)) if self.factors else []
-        return self._combine(rest, own, prepared)
+    def prepared(self, block: Tree) -> Tree:
+        """What `pairs` needs to know of a block of states."""
+        if not self.factors:
+            return per_state_fenced(self.features, block)
+        return per_row(lambda g: self.factors.of_state(self.numbers, self.features(g)), block)  # type: ignore[union-attr]
 
     @property
     def pairs(self) -> Pairs:
         """`score` in the form that scores many decisions on many states. A black box is spared a tile's padding."""
-        return Pairs(self._combine, self._split, self._multiply, 1 if self.traits.black_box else None)
+        tile = 1 if self.traits.black_box else hardware().product_tile if self.factors else None
+        return Pairs(self._combine, self._split, self._multiply, tile)
 
     def _split(self, z: Flat) -> tuple[list[Array], Array]:
         if not self.factors:
@@ -78,10 +78,10 @@ class Model:
         factors, rest = self.factors.of_decision(self.numbers, self.decision.unravel(z))
         return factors, self.factors.rest.ravel(rest)
 
-    def _multiply(self, factors: list[Array], block: Tree) -> list[Array]:
-        if not self.factors:
-            return []
-        operands = zip(factors, block[0], self.factors.distances, strict=True)
+    def _multiply(self, factors: list[Array], block: Tree, cells: Cells | None = None) -> list[Array]:
+        operands = zip(factors, block[0], self.factors.distances, strict=True) if self.factors else []
+        if cells is not None:
+            return [products.with_own(a, b, cells, distance) for a, b, distance in operands]
         return [(products.distances if distance else products.products)(a, b) for a, b, distance in operands]
 
     def _combine(self, rest: Array, own: list[Array], prepared: Tree) -> Array:
@@ -131,11 +131,8 @@ class Model:
     def block(self, slots: int = 1, dense: bool = False) -> int:
         """States to score at once with so many decisions. If `dense`, a score is held for every pair."""
         scorer = self.factors.combine if self.factors else self.programs["score"]
-        held = max(hardware().tile * max(8, scorer.graph.widest), sum(self.state.sizes), slots * dense)
-        if self.factors:
-            held = max(
-                held, slots * sum(a.size // a.shape[2] * b.shape[2] for a, b in zip(*self._factor_shapes, strict=True))
-            )
+        at_once = slots if dense and self.factors else min(max(slots, 8), self.pairs.tile or hardware().tile)
+        held = max(at_once * max(4 if self.factors else 8, scorer.graph.widest), sum(self.state.sizes), slots * dense)
         return 2 ** max(8 if self.factors else 6, int(math.log2(hardware().values / held)))
 
 

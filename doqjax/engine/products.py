@@ -5,12 +5,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from doqjax.engine.hardware import hardware
+from doqjax.engine.scoring import Cells
+
 OfDecisions = Float[Array, "slots batch rows terms"]
 OfStates = Float[Array, "batch terms columns states"]
 OfPairs = Float[Array, "slots batch rows columns states"]
 
-CANCELLED = 1e-3
-"""A squared distance below this share of the squared lengths keeps fewer than four digits in float32."""
+CANCELLED = 1e-4
+"""A squared distance below this share of the squared lengths keeps fewer than three digits in float32."""
 
 
 def products(a: OfDecisions, b: OfStates) -> OfPairs:
@@ -28,9 +31,8 @@ def distances(a: OfDecisions, b: OfStates) -> OfPairs:
     near_a, near_b = _centred(a, b)
     lengths = (near_a**2).sum(-1)[..., None, None] + (near_b**2).sum(1)[:, None]
     expanded = lengths - 2 * products(near_a, near_b)
-    # One cancelled distance still shows a state's nearest decision, and a few of those hardly move a mean.
-    cancelled = (expanded < CANCELLED * lengths).astype(a.dtype).sum(0)
-    unsafe = (cancelled.max() > 1) | (cancelled.mean() > 1 / 8) | ~jnp.isfinite(lengths[0]).all()
+    # A decision may coincide with one state, which then is still the nearest to it and hardly moves a mean.
+    unsafe = ~(jnp.where(expanded >= CANCELLED * lengths, 0.0, 1.0).sum() <= len(a))
 
     def direct() -> OfPairs:
         return lax.map(lambda one: ((one[..., None, None] - b[:, None]) ** 2).sum(2), a)
@@ -45,8 +47,14 @@ def _distances_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
     return distances(*primals), 2 * ((a * moved).sum(-1)[..., None, None] - products(moved, b))
 
 
-def for_one_pair(
-    a: Float[Array, "batch rows terms"], b: Float[Array, "batch terms columns"], distance: bool
-) -> Float[Array, "batch rows columns"]:
-    a, b = a[..., None], b[:, None]
-    return ((a - b) ** 2 if distance else a * b).sum(2)
+def with_own(a: OfDecisions, b: OfStates, cells: Cells, distance: bool) -> Float[Array, "batch rows columns states"]:
+    """Each state's product with its own decision alone."""
+    if hardware().accelerator:  # The derivative of a gather would add in a different order on each run.
+        own = jnp.tensordot((cells[:, None] == jnp.arange(len(a))).astype(a.dtype), a, 1)
+    else:
+        own = a.at[cells].get(mode="clip", wrap_negative_indices=False)
+    b = jnp.moveaxis(b, -1, 0)
+    if not distance:
+        return jnp.einsum("nbrt,nbtc->brcn", own, b)
+    gaps = own[:, :, :, None] - b.swapaxes(-1, -2)[:, :, None]
+    return jnp.einsum("nbrct,nbrct->brcn", gaps, gaps)

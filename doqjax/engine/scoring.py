@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
@@ -26,12 +27,13 @@ class Pairs(NamedTuple):
     """A function of a decision and a state, in the form that scores all their pairs.
 
     `split(decision)` gives (factors, rest), `multiply(factors, block)` the matrix products of all the pairs, and
-    `value(rest, products, state)` one pair's value. On the scalar path there are no factors and no products.
+    `value(rest, products, state)` one pair's value. With `cells`, `multiply` takes only each state's own
+    decision. On the scalar path there are no factors and no products.
     """
 
     value: Callable[[Array, list[Array], Tree], Array]
     split: Callable[[Array], tuple[list[Array], Array]] = lambda z: ([], z)
-    multiply: Callable[[list[Array], Tree], list[Array]] = lambda *_: []
+    multiply: Callable[..., list[Array]] = lambda *_: []
     tile: int | None = None
 
     def parts(self, decisions: Rows, block: Tree) -> tuple[Array, list[Array]]:
@@ -77,6 +79,11 @@ def per_state_fenced(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     return fenced(functools.partial(per_state, function), *blocks)
 
 
+def per_row(function: Callable[..., Tree], *blocks: Tree) -> Tree:
+    """`per_state` for long states that lie in rows, where XLA then leaves them."""
+    return states_last(jax.vmap(function)(*states_first(blocks)))
+
+
 def per_pair(function: Callable[..., Tree], rest: Array, products: list[Array], block: Tree) -> Tree:
     """Map a function like `Pairs.value` over all pairs. Each result has the slots first and the states last."""
     return jax.vmap(lambda rest, own: per_state(functools.partial(function, rest), own, block))(rest, products)
@@ -112,7 +119,7 @@ def choose(
 
     A NaN never wins, so a NaN toll marks an unused slot. On a CPU, slots from `used` on cost no time.
     """
-    rest, products = pairs.parts(decisions, block)
+    factors, rest = jax.vmap(pairs.split)(decisions)
     size, states = length(decisions), width(block)
     tile = min(pairs.tile or hardware().tile, size)
     tolls = jnp.zeros(size) if tolls is None else tolls
@@ -122,30 +129,47 @@ def choose(
     def cut(tree: Tree, first: Array) -> Tree:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, tile, allow_negative_indices=False), tree)
 
-    def score(first: Array, rest: Array, tolls: PerSlot, blur: Blur | None) -> PerPair:
-        values = per_pair(pairs.value, rest, cut(products, first), block) - tolls[:, None]
+    def score(rest: Array, products: list[Array], tolls: PerSlot, blur: Blur | None) -> PerPair:
+        values = per_pair(pairs.value, rest, products, block) - tolls[:, None]
         return (values if blur is None else values + blur.errors()).astype(float)
 
     def absorb(index: Array, choice: Choice) -> Choice:
         stop = used - index * tile
-        first, (cells, best, second) = jnp.maximum(stop - tile, 0), choice
+        first = jnp.maximum(stop - tile, 0)
         # The lowest tile may overlap the one above it, whose decisions must not count twice.
         due = jnp.where(first + jnp.arange(tile) < stop, cut(tolls, first), jnp.nan)
-        values = fenced(score, first, cut(rest, first), due, blur and blur._replace(slots=cut(blur.slots, first)))
-        for k in reversed(range(tile)):
-            wins = values[k] >= best
-            second = jnp.where(wins, best, jnp.where(values[k] > second, values[k], second))
-            cells, best = jnp.where(wins, first + k, cells), jnp.where(wins, values[k], best)
-        return Choice(cells, best, second)
+        products, errors = pairs.multiply(cut(factors, first), block), blur and blur._replace(slots=cut(blur.slots, first))
+        return _absorbed(choice, fenced(score, cut(rest, first), products, due, errors), first)
 
     nothing = jnp.full(states, -jnp.inf, float)
     return repeat((used + tile - 1) // tile, absorb, Choice(jnp.full(states, -1, int), nothing, nothing))
 
 
+def _absorbed(choice: Choice, values: PerPair, first: Array) -> Choice:
+    """The choice after seeing the slots from `first` on, which all lie below those seen before."""
+    if hardware().accelerator:
+        valid, nothing = ~jnp.isnan(values), np.array(-np.inf, values.dtype)
+        cells = jnp.where(valid, first + lax.broadcasted_iota(int, values.shape, 0), -1)
+        each = Choice(cells, jnp.where(valid, values, nothing), jnp.full_like(values, nothing))
+        return _merged(choice, lax.reduce(each, Choice(np.array(-1, cells.dtype), nothing, nothing), _merged, [0]))
+    cells, best, second = choice  # A CPU is slow at such a reduction, and quick at this chain.
+    for k in reversed(range(len(values))):
+        wins = values[k] >= best
+        second = lax.select(wins, best, lax.select(values[k] > second, values[k], second))
+        cells, best = jnp.where(wins, first + k, cells), lax.select(wins, values[k], best)
+    return Choice(cells, best, second)
+
+
+def _merged(a: Choice, b: Choice) -> Choice:
+    wins = (a.best > b.best) | ((a.best == b.best) & (a.cells >= 0) & ((a.cells < b.cells) | (b.cells < 0)))
+    second = lax.max(lax.min(a.best, b.best), lax.max(a.second, b.second))
+    return Choice(lax.select(wins, a.cells, b.cells), lax.max(a.best, b.best), second)
+
+
 def choose_in(values: PerPair, tolls: PerSlot | None = None, blur: Blur | None = None, used: Any = None) -> Choice:
     """`choose` among values that are known already."""
-    known = Pairs(lambda _, own, __: own[0], multiply=lambda *_: [values])
-    return choose(known, jnp.zeros((len(values), 0)), values[0], tolls, blur, used)
+    known = Pairs(lambda _, own, __: own[0], lambda row: ([row], row[:0]), lambda rows, _: rows)
+    return choose(known, values, values[0], tolls, blur, used)
 
 
 def spread(decisions: Tree, cells: Cells) -> Tree:

@@ -102,7 +102,7 @@ def soften(utilities: np.ndarray) -> np.ndarray:
 
 def _scores(shared: tuple[Model, Tree], block: Tree) -> tuple[Array, Tree]:
     model, decisions = shared
-    return table(model.pairs, model.decision.ravel(decisions), per_state(model.prepare, block)), per_state(
+    return table(model.pairs, model.decision.ravel(decisions), model.prepared(block)), per_state(
         model.features, block
     )
 

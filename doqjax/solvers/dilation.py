@@ -45,11 +45,11 @@ def _unit_vector(vector: Flat) -> Flat:
 
 
 def _walk(model: Model, unit: Flat, steps: Count, g: Tree, start: Flat) -> tuple[Flat, Array]:
-    prepared = model.prepare(g)
+    features = model.features(g)
 
     def step(index: Array, walk: _Walk) -> _Walk:
         inside = model.project(walk.point * unit)
-        score, gradient = jax.value_and_grad(model.score)(inside, prepared)
+        score, gradient = jax.value_and_grad(model.score)(inside, features)
         gradient, gap = finite(gradient * unit), walk.point - inside / unit
         # From outside, this cuts off no point of the space that is better than the projection.
         normal = jnp.where(abs(gap).max() > 1e-6 * abs(walk.point).max(), _unit_vector(gap), 0)

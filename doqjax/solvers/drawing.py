@@ -113,7 +113,7 @@ def _signs(shared: tuple[Pilot, Array, Array], block: Tree) -> tuple[PerState, A
     extreme = per_state_fenced(lambda g: (((model.state.ravel(g) - centre) * scale) ** 2).max(), block)
     if decisions is None:
         return extreme, None
-    return extreme, choose(model.pairs, decisions, per_state(model.prepare, block))[:2]
+    return extreme, choose(model.pairs, decisions, model.prepared(block))[:2]
 
 
 @compiled

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from doqjax.engine.hardware import Count, compiled, count, hardware, repeat
 from doqjax.engine.model import Flat, Model
-from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, pick, put, spread, states_last
+from doqjax.engine.scoring import PerState, Rows, choose, per_row, per_state, per_state_fenced, pick, put, spread, states_last
 from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
 from doqjax.solvers.ascent import Columns
@@ -52,15 +52,15 @@ class Effort(NamedTuple):
     anchors: Scalar = np.int32(ANCHORS)  # The most starting points to try.
 
 
-def in_units(model: Model, unit: Flat, prepared: Tree) -> tuple[Callable[..., Any], ...]:
+def in_units(model: Model, unit: Flat, features: Tree) -> tuple[Callable[..., Any], ...]:
     """The score, the score with its gradient, and the projection, for one column in `unit`s for each state."""
 
-    def score(z: Flat, prepared: Tree) -> Array:
-        return model.score(z * unit, prepared)
+    def score(z: Flat, features: Tree) -> Array:
+        return model.score(z * unit, features)
 
     return (
-        lambda z: per_state(score, z, prepared),
-        lambda z: per_state(jax.value_and_grad(score), z, prepared),
+        lambda z: per_state(score, z, features),
+        lambda z: per_state(jax.value_and_grad(score), z, features),
         functools.partial(per_state_fenced, lambda z: model.project(z * unit) / unit),
     )
 
@@ -69,10 +69,11 @@ def solve(
     model: Model, search: Search, block: Tree, given: Columns | None, thorough: Scalar = True, anchors: Scalar = ANCHORS
 ) -> Optima:
     """The optima of a block of states. A numerical search starts from the `given` decisions that are not NaN."""
-    prepared = per_state_fenced(model.prepare, block)
+    prepared, mapped = model.prepared(block), per_row if model.factors else per_state_fenced
+    features = mapped(model.features, block) if model.factors else prepared
     if search.anchors is None:
-        decisions = per_state_fenced(model.closed_form, block) if given is None else given
-        return Optima(prepared, decisions, per_state_fenced(model.score, decisions, prepared))
+        decisions = mapped(model.closed_form, block) if given is None else given
+        return Optima(prepared, decisions, mapped(model.score, decisions, features))
     if search.unit is None:
         cells, best, _ = choose(model.pairs, search.anchors, prepared)
         return Optima(prepared, spread(search.anchors, cells), jnp.where(cells < 0, jnp.nan, best))
@@ -81,7 +82,7 @@ def solve(
     start = choose(
         model.pairs, search.anchors, prepared, jnp.where(jnp.arange(len(search.anchors)) < used, 0, jnp.nan), used=used
     )
-    score, with_gradient, project = in_units(model, search.unit, prepared)
+    score, with_gradient, project = in_units(model, search.unit, features)
     z, best = spread(search.anchors, start.cells), jnp.where(start.cells < 0, jnp.nan, start.best)
     z = (z if given is None else jnp.where(jnp.isnan(given), z, given)) / search.unit[:, None]
     if model.traits.differentiable:
@@ -180,7 +181,7 @@ def optimal_scores(model: Model, search: Search, block: Tree, found: Columns | N
         features = model.features(g)
 
         def score(z: Flat) -> Array:
-            return model.plain_score(model.decision.unravel(z), features)
+            return model.score(z, features)
 
         if search.kind == "closed":
             return score(model.closed_form(g))

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from doqjax.codes import slots_for
+from doqjax.engine.hardware import hardware
 from doqjax.engine.model import Model
 from doqjax.engine.states import States
 from doqjax.objective import Objective
@@ -20,6 +21,8 @@ from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length,
 
 MAX_BYTES = 2**28
 """The most that the states of a working set may take."""
+SMALL = 2**22
+"""So many numbers are quicker to copy than a program is to compile."""
 SCREENED = 2**24
 """Numbers that are screened at once."""
 COPIES = 1 / 8
@@ -55,7 +58,7 @@ def prepare(
     )
     weights = held(source.weights)
 
-    def blocks_of(rows: Any) -> tuple[Tree, Any]:
+    def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
         """States and given optima. Rows that fill only the first block leave the others blank."""
         taken = held(
             (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
@@ -76,10 +79,12 @@ def prepare(
         draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
     else:
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        search, pilot = _pilot(model, planned, *blocks_of(ordinary), held(source.rows(ordinary)))
+        # A small working set lends its shape to the pilot, which then needs no program of its own.
+        is_small = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator
+        search, pilot = _pilot(model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary)))
         draw = _screened(pilot, source, kept, seed)
     draw = drawing.dealt(draw, shape[0] * shape[1], seed)
-    blocks, optima = blocks_of(draw.rows)
+    blocks, optima = blocks_of(draw.rows, shape)
     blocks = jax.device_put(blocks)
     search = planned(blocks)
 

@@ -15,6 +15,8 @@ from doqjax.trees import Scalar
 
 PROBE = 0.1
 """The share of its radius that a decision looks ahead, to find the part of the gradient that the space allows."""
+APART = 3.0
+"""Cells stand apart where the runner-up is worse by more than this many times the loss. No blur should join them."""
 MEMORY = 0.9
 """How much of the old shares of the indices a step keeps, since one batch measures them poorly."""
 
@@ -55,11 +57,12 @@ def anneal(
     pace: Scalar,
     seed: Array,
 ) -> Draft:
-    """Take `steps` steps, in which both the blur, at first `heat` times the loss, and the `pace` fade to 0."""
+    """Take `steps` steps, in which both the blur, at first `heat` times the runner-up's lag, and the `pace` fade to 0."""
     # A cell that is far from all others is much smaller than its radius, and steps without heat must not leave it.
     extent = jnp.clip(4 * jnp.sqrt(2 * draft.rate * draft.losses), 0.01 * radius, radius)
     reach = pace * jnp.where((heat > 0) | (draft.rate == 0), radius, extent)
-    blur, words = jnp.where(heat > 0, heat * abs(draft.worth), 0), noise.bits(seed, (work.width,))
+    margin = jnp.minimum(jnp.maximum(draft.missed, 0).sum(), APART * abs(draft.worth))
+    blur, words = jnp.where(heat > 0, heat * margin, 0), noise.bits(seed, (work.width,))
 
     def step(index: Array, carry: tuple[Rows, PerSlot, Any]) -> tuple[Rows, PerSlot, Any]:
         decisions, shares, state = carry

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from doqjax.engine.hardware import compiled, hardware
 from doqjax.engine.model import Flat, Model
-from doqjax.engine.scoring import Pairs, PerState, Rows, padded, per_state, pick
+from doqjax.engine.scoring import Pairs, PerState, Rows, padded, per_state, per_state_fenced, pick, states_last
 from doqjax.objective import Objective, Row, is_null
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Effort, Optima, Search, by_group, power_of_two
@@ -93,7 +93,8 @@ def calibrate(
     extras: Rows | None,
 ) -> tuple[dict[str, Any], Census]:
     """The fields of a working set that follow from its optima. Scales come from giving a state another's optimum."""
-    prepared, own, best, _ = pick(optima, 0)
+    own, best = pick((optima.decisions, optima.best), 0)
+    features = per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
     other, share = jnp.roll(own, 1, -1), weights[0] / weights[0].sum()
     if extras is not None:
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
@@ -108,11 +109,11 @@ def calibrate(
     )
     if model.traits.smooth and len(set(model.traits.groups)) > 1:
         # A coordinate's inverse curvature is about its distance over its slope.
-        score, slope = per_state(jax.value_and_grad(model.score), other, prepared)
+        score, slope = per_state(jax.value_and_grad(model.score), other, features)
         pull = by_group(model, mean(abs(slope))) * unit
         unit *= jnp.clip(jnp.where(pull > 0, pull.mean() / pull, 1), 1e-2, 1e4) ** 0.5
     else:
-        score = per_state(model.score, other, prepared)
+        score = per_state(model.score, other, features)
 
     if model.traits.log:
         typical = jnp.nan_to_num(best.max(), neginf=0)
@@ -138,7 +139,7 @@ def calibrate(
 
     suspect = model.traits.differentiable and not model.traits.smooth
     jumps = (
-        has_jumps(lambda z: per_state(lambda z, g: model.score(model.project(z), g), z, prepared), own, other)
+        has_jumps(lambda z: per_state(lambda z, g: model.score(model.project(z), g), z, features), own, other)
         if suspect
         else not model.traits.smooth
     )
