@@ -90,4 +90,6 @@ def generate(seed):
     problem, kind, objective = build(random, dim)
     states = _states(random, 2 * count, dim, kind)
     train, test = states[:count], states[:count] if count <= 5000 else states[count:]
-    return Generated(f"{build.__name__[1:]}, {dim}-D, {count:,} states, M = {size}", problem, train, test, size, objective)
+    return Generated(
+        f"{build.__name__[1:]}, {dim}-D, {count:,} states, M = {size}", problem, train, test, size, objective
+    )

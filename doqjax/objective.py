@@ -87,7 +87,9 @@ class Objective:
                 model, score, row, charge(self.limits, model.decision.unravel(rest[-dimension:]), row.state)
             )
 
-        return Pairs(value, split, lambda factors, rows, *cells: scores.multiply(factors, rows.prepared, *cells), scores.tile)
+        return Pairs(
+            value, split, lambda factors, rows, *cells: scores.multiply(factors, rows.prepared, *cells), scores.tile
+        )
 
     def tolls(self, sent: PerSlot) -> PerSlot:
         """What the limits charge for sending each index, given how much weight is sent with each."""

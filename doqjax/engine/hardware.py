@@ -28,12 +28,13 @@ class Hardware(NamedTuple):
     values: int  # Intermediate numbers held at once. This sets the states in a block.
     batch: int  # The most states in a block of a working set.
     rivals: int  # Attempts of a search that run side by side.
+    speed: int  # How many times more work counts as cheap.
     accelerator: bool
 
 
 # A CPU's block fits in its cache, and an accelerator's fills the chip.
-CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, accelerator=False)
-ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=32768, rivals=8, accelerator=True)
+CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, speed=1, accelerator=False)
+ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=32768, rivals=8, speed=16, accelerator=True)
 
 
 def platform() -> str:

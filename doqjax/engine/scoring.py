@@ -138,7 +138,10 @@ def choose(
         first = jnp.maximum(stop - tile, 0)
         # The lowest tile may overlap the one above it, whose decisions must not count twice.
         due = jnp.where(first + jnp.arange(tile) < stop, cut(tolls, first), jnp.nan)
-        products, errors = pairs.multiply(cut(factors, first), block), blur and blur._replace(slots=cut(blur.slots, first))
+        products, errors = (
+            pairs.multiply(cut(factors, first), block),
+            blur and blur._replace(slots=cut(blur.slots, first)),
+        )
         return _absorbed(choice, fenced(score, cut(rest, first), products, due, errors), first)
 
     nothing = jnp.full(states, -jnp.inf, float)

@@ -102,9 +102,7 @@ def soften(utilities: np.ndarray) -> np.ndarray:
 
 def _scores(shared: tuple[Model, Tree], block: Tree) -> tuple[Array, Tree]:
     model, decisions = shared
-    return table(model.pairs, model.decision.ravel(decisions), model.prepared(block)), per_state(
-        model.features, block
-    )
+    return table(model.pairs, model.decision.ravel(decisions), model.prepared(block)), per_state(model.features, block)
 
 
 def _from_problem(quantizer: Quantizer, model: Model, states: Tree) -> tuple[np.ndarray, Tree]:

@@ -16,13 +16,17 @@ from jax import Array, lax
 from doqjax.engine.devices import everywhere, map_states
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced
+from doqjax.engine.scoring import PerState, Rows, choose, per_row, per_state_fenced
 from doqjax.engine.states import States
 from doqjax.solvers import noise
 from doqjax.trees import Scalar, Tree, array_library, length, working_dtype
 
 USUAL = 3.0
 """A sign of importance counts once it is this many times its mean. Below that, states are drawn evenly."""
+TYPICAL = 4096
+"""The states that those means come from."""
+MOST_IMPORTANT = 1e6
+"""Such a state is all but certain to be drawn, and leaves its neighbours a weight that float32 can hold."""
 
 
 class Draw(NamedTuple):
@@ -107,75 +111,68 @@ def joined(draws: list[tuple[int, Draw]]) -> Draw:
     return Draw(*(xp.concatenate(column) for column in zip(*parts, strict=True)))
 
 
-def _signs(shared: tuple[Pilot, Array, Array], block: Tree) -> tuple[PerState, Any]:
-    """How far out each state lies in its most extreme column, and what the pilot's decisions make of it."""
+def _signs(shared: tuple[Pilot, Array, Array], block: Tree) -> tuple[PerState, PerState | None]:
+    """How far out each state lies in its most extreme column, and its best score among the pilot's decisions."""
     (model, decisions, _), centre, scale = shared
-    extreme = per_state_fenced(lambda g: (((model.state.ravel(g) - centre) * scale) ** 2).max(), block)
-    if decisions is None:
-        return extreme, None
-    return extreme, choose(model.pairs, decisions, model.prepared(block))[:2]
+    mapped = per_row if model.factors else per_state_fenced
+    extreme = mapped(lambda g: (((model.state.ravel(g) - centre) * scale) ** 2).max(), block)
+    return extreme, None if decisions is None else choose(model.pairs, decisions, model.prepared(block)).best
 
 
 @compiled
 def screen(pilot: Pilot, states: Tree, weights: Any, scores: Any, seed: Scalar, *, amount: int) -> Draw:
     """Draw `amount` of these states. `scores` are those of a quantizer that is to be judged on them, if any."""
-    model, total = pilot.model, length(states)
-    weights = jnp.ones(total) if weights is None else weights
-    ordinary = model.state.ravel(pilot.states)
+    model, ordinary = pilot.model, pilot.model.state.ravel(pilot.states)
     centre = ordinary.mean(0)
-    spread = jnp.maximum(abs(ordinary - centre).mean(0), 1e-6 * abs(centre) + 1e-30)
+    scale = 1 / jnp.maximum(abs(ordinary - centre).mean(0), 1e-6 * abs(centre) + 1e-30)
     block = model.block(1 if pilot.decisions is None else len(pilot.decisions))
-    extreme, chosen = map_states((pilot, centre, 1 / spread), states, function=_signs, block=block)
+    extreme, best = map_states((pilot, centre, scale), states, function=_signs, block=block)
     # Only a few numbers for each state meet here, and not the states.
-    extreme, chosen, scores, weights = jax.tree.map(_replicated, (extreme, chosen, scores, weights))
-    share = weights / jnp.maximum(weights.sum(), 1e-30)
+    extreme, best, scores, weights = jax.tree.map(_replicated, (extreme, best, scores, weights))
+    some = shuffle(len(extreme), min(len(extreme), TYPICAL))
+    shares = jnp.ones(len(some)) if weights is None else weights[some] + 1e-30
 
     def mean(values: Array) -> Array:
-        return (share * values).sum()
+        return jnp.where(abs(values) < 1e30, values, 0) @ (shares / shares.sum())
 
-    def bounded(values: Array) -> Array:
-        return jnp.clip(jnp.nan_to_num(values), -1e30, 1e30)
+    def signs(extreme: Array, best: Any, scores: Any) -> list[Array]:
+        if best is None or scores is None:
+            return [extreme, *(abs(each - level) for each in (best, scores) if each is not None)]
+        gap = jnp.maximum(best - scores, 0)
+        return [extreme, abs(best - level), gap, gap * jnp.exp(best - level) if model.traits.log else gap / abs(best)]
 
-    cells, best = chosen or (None, scores)
-    signs = [extreme]
-    if best is not None:
-        best = bounded(best)
-        signs += [abs(best - mean(best))]
-    if chosen:
-        signs += [1 / (_cell_shares(cells, share, length(pilot.decisions))[cells] + 1e-9)]
-    if chosen and scores is not None:
-        gap = bounded(jnp.maximum(best - scores, 0))
-        signs += [gap, gap * jnp.exp(best - best.max()) if model.traits.log else gap / abs(best)]
-    importance = 1 + sum(jnp.maximum(sign / (mean(sign) + 1e-30) - USUAL, 0) for sign in map(bounded, signs))
-    return _thinned(weights, jnp.minimum(importance, 1e30), amount, seed)
+    typical = jax.tree.map(lambda values: values[some], (extreme, best, scores))
+    level = mean(next(each for each in (*typical[1:], typical[0]) if each is not None))
+    ratios = (
+        sign * (1 / (mean(usual) + 1e-30))
+        for sign, usual in zip(signs(extreme, best, scores), signs(*typical), strict=True)
+    )
+    importance = 1 + sum(jnp.where(ratio > USUAL, ratio - USUAL, 0) for ratio in ratios)
+    return _thinned(weights, jnp.minimum(importance, MOST_IMPORTANT), amount, seed)
 
 
 def _replicated(values: Array) -> Array:
     return everywhere(values, jnp.arange(len(values))) if jax.typeof(values).sharding.mesh.size > 1 else values
 
 
-def _cell_shares(cells: Array, share: Array, slots: int) -> Array:
-    """Each cell's share of the weight, in whole numbers so that an accelerator adds them alike in every run."""
-    stride = 1 + len(cells) // 2**16  # A cell that this sample misses is rare, which is all that matters.
-    return jax.ops.segment_sum((share[::stride] * 2**30).astype(np.int32), cells[::stride], slots) * (stride / 2**30)
-
-
-def _thinned(weights: Array, importance: Array, amount: int, seed: Scalar) -> Draw:
+def _thinned(weights: Array | None, importance: Array, amount: int, seed: Scalar) -> Draw:
     """Deal the states into `amount` heaps, and keep one of each, with a chance that follows its stake."""
-    total, heaps = len(weights), jnp.arange(amount)
+    total, heaps = len(importance), jnp.arange(amount)
     if total <= amount:
-        return Draw(jnp.arange(total), weights, importance)
-    stakes = weights * importance
+        return Draw(heaps[:total], jnp.ones(total) if weights is None else weights, importance)
+    turns = -(-total // amount)
+    stakes = jnp.pad(importance if weights is None else weights * importance, (0, (turns + 1) * amount - total))
 
     def deal(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         kept, sums = carry
         # Each turn starts at another heap, so that states which recur with a period do not share one.
         word = noise.mix(seed, turn)
-        moved = heaps + ((word >> 1) % amount).astype(int)
-        rows = turn * amount + jnp.where(moved < amount, moved, moved - amount)
-        stake = jnp.where(rows < total, jnp.take(stakes, rows, mode="clip"), 0)
+        shift = ((word >> 1) % amount).astype(int)
+        stretch = lax.dynamic_slice_in_dim(stakes, turn * amount, amount, allow_negative_indices=False)
+        stake = lax.dynamic_slice_in_dim(jnp.tile(stretch, 2), shift, amount, allow_negative_indices=False)
+        rows = turn * amount + heaps + jnp.where(heaps + shift < amount, shift, shift - amount)
         return jnp.where(noise.uniform(word, (amount,)) * (sums + stake) < stake, rows, kept), sums + stake
 
-    rows, sums = lax.fori_loop(0, -(-total // amount), deal, (heaps, jnp.zeros(amount)))
+    rows, sums = lax.fori_loop(0, turns, deal, (heaps, jnp.zeros(amount)))
     importance = jnp.take(importance, rows, mode="clip")
     return Draw(rows, sums / importance, importance)

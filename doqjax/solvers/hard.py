@@ -57,7 +57,7 @@ def settle(
             best=where(gain > 0, measured, loop.best),
             steps=loop.steps + 1,
             stalled=jnp.where(gain > jnp.maximum(hard.tolerance * abs(worth), lag), 0, loop.stalled + 1),
-            settled=gain <= SETTLED * abs(worth),
+            settled=(gain <= SETTLED * abs(worth)) | ((loop.steps < 0) & (steps > 0)),
         )
 
     climb, zero = ascent.Climb.at(draft.decisions.T)._replace(rate=draft.rate), jnp.zeros((), int)

@@ -11,7 +11,18 @@ from jax import Array, lax
 
 from doqjax.engine.hardware import Count, compiled, count, hardware, repeat
 from doqjax.engine.model import Flat, Model
-from doqjax.engine.scoring import PerState, Rows, choose, per_row, per_state, per_state_fenced, pick, put, spread, states_last
+from doqjax.engine.scoring import (
+    PerState,
+    Rows,
+    choose,
+    per_row,
+    per_state,
+    per_state_fenced,
+    pick,
+    put,
+    spread,
+    states_last,
+)
 from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
 from doqjax.solvers.ascent import Columns

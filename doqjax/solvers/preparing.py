@@ -29,7 +29,7 @@ COPIES = 1 / 8
 """Places that are added for copies of the states that matter most."""
 QUICK_STEPS = 24
 """Steps of the search for each optimum where there are many states. The anchors are then optima already."""
-PILOTS = 16
+PILOTS = 4
 """Decisions that every state is scored with, to find those that stand out."""
 
 
@@ -50,7 +50,9 @@ def prepare(
     search = exact_search(model, members, given is not None and not anchored)
     given = given if search and search.kind == "given" else None
     is_whole = source.count <= (wanted or FEW_STATES)
-    kept = min(source.count, wanted or enough_states(model, members, slots, objective.kind, search is not None))
+    enough = enough_states(model, members, slots, objective.kind, search is not None)
+    # Leaving out a few states would save little, and make the others' weights uneven.
+    kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
     kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
     is_whole &= kept == source.count
     shape = block_shape(
@@ -81,7 +83,9 @@ def prepare(
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
         # A small working set lends its shape to the pilot, which then needs no program of its own.
         is_small = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator
-        search, pilot = _pilot(model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary)))
+        search, pilot = _pilot(
+            model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary))
+        )
         draw = _screened(pilot, source, kept, seed)
     draw = drawing.dealt(draw, shape[0] * shape[1], seed)
     blocks, optima = blocks_of(draw.rows, shape)

@@ -26,10 +26,19 @@ FEW_STATES = 10_000
 """Up to this, every round uses all the states, and the loss on them has many local minima."""
 MOST_STATES = 2**20
 """The largest working set. More states than that change a design by less than 0.1%."""
-BATCH = 32
-"""States for each decision in a soft step. Fewer make the gradient too noisy, and more only cost time."""
-SAMPLE = 384
-"""States for each decision that judge a round. They tell a gain of about 1% of one cell's loss from noise."""
+BATCH, THINNEST_BATCH = 32, 4
+"""States for each decision in a soft step. More only cost time, and fewer leave too many cells empty."""
+SAMPLE, THINNEST_SAMPLE = 384, 24
+"""States for each decision that judge a round. The most tell a gain of 1% of one cell's loss from noise."""
+DEAR = 100
+"""A state is dear if scoring it with all the decisions costs more than so many scores of a small utility.
+
+Beyond that, each stage sees fewer states, since the same share of the loss then costs far more time.
+"""
+SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 800_000
+"""What the soft steps see in all. Many passes over the states would only fit their noise."""
+HEAT, PACE = 0.5, 3.0
+"""For the soft steps. That much blur lets crowded cells slide past each other, and leaves the others in place."""
 MOVES = 16
 """The moves that a stage draws from."""
 
@@ -66,25 +75,27 @@ class Plan:
     def few(self) -> bool:
         return self.blocks * self.width <= 1.05 * FEW_STATES
 
+    @property
+    def dearness(self) -> float:
+        """1 for states that are cheap to score, and more for dear ones."""
+        return max(1.0, (self.size * self.cost / DEAR / self.hardware.speed) ** 2 / self.effort)
+
     def seed(self) -> Stage:
         """Fill the empty slots greedily, and take a few hard steps."""
         return self._stage([Move()], Terms(from_start=True, slack=np.inf), waves=WAVES)
-
-    def anneal(self) -> Stage:
-        """Soft steps on hot cells, in which the decisions spread out evenly."""
-        return self._stage([Move(soft_steps=int(40 * self._longer), heat=8)], Terms())
 
     def relocate(self, rounds: float = 32) -> Stage:
         """Move the decisions that are missed least to where they gain most, for as long as that pays."""
         moves = [Move(relocated=1 + index % (1 + self.size // 64), luck=0.2) for index in range(MOVES)]
         # With many decisions the sample has few states for each, and small gains would only fit their noise.
-        terms = Terms(rounds=min(max(3, self.size), rounds) * self._longer, gain=0.25 / min(self.size, 128), patience=8)
+        gain, patience = 0.25 / min(self.size, 128), max(2, round(8 / self.dearness))
+        terms = Terms(rounds=min(max(3, self.size), rounds) * self._longer, gain=gain, patience=patience)
         hard = self._hard(21, self._sample, 0.05 / min(self.size, 64))._replace(chase=0.1, stalls=2)
-        return self._stage(moves, terms, hard=hard, judges=self._blocks(256 * min(self.size, 128)), rivals=True)
+        return self._stage(moves, terms, hard=hard, judges=self._sample, rivals=True)
 
     def explore(self) -> Stage:
         """A long search that mixes relocations with reheating, shaking and fresh starts."""
-        heats, paces = np.geomspace(1.5, 30, 4), np.geomspace(1.2, 5, 4)[[2, 0, 3, 1]]
+        heats, paces = np.geomspace(0.5, 10, 4), np.geomspace(1.2, 5, 4)[[2, 0, 3, 1]]
         moves = [Move(1 + (k > 4), soft_steps=10 * (k % 2), heat=heats[k % 4] / 4) for k in range(7)]
         moves += [
             Move(soft_steps=100, heat=heat / 3, pace=2 * pace) for heat, pace in zip(heats[1:], paces, strict=False)
@@ -97,17 +108,16 @@ class Plan:
         terms = Terms(rounds=min(rounds, HISTORY - 200), gain=1e-4, patience=patience)
         return self._stage(moves, terms, waves=WAVES, rivals=True)
 
-    def soft_finish(self) -> Stage:
+    def anneal(self) -> Stage:
         """Soft steps see fresh states at each step, which makes them the cheap way to use a large working set.
 
         They undo what the search fitted to its sample, and so may look worse on it.
         """
-        # Crowded cells in many dimensions settle slowly, but many passes over the states only fit their noise.
-        usual, crowding = 60 + 8 * min(self.size, 32), np.clip(self.size * self.dimension / 100 - 1.6, 1, 3.3)
-        steps = min(usual * crowding, 2**22 / (self._blocks(BATCH * self.size) * self.width)) * self._longer
-        return self._stage(
-            [Move(soft_steps=int(steps), pace=3)], Terms(slack=0.25), hard=self._hard(1, self._sample, 0)
-        )
+        # Crowded cells in many dimensions settle slowly.
+        wanted = (60 + 8 * min(self.size, 32)) * np.clip(self.size * self.dimension / 100 - 1.6, 1, 3.3)
+        steps = min(wanted, self._soft_states / (self._batch * self.width)) * self._longer
+        move = Move(soft_steps=int(steps), heat=HEAT, pace=PACE)
+        return self._stage([move], Terms(slack=0.25 * self.dearness), hard=self._hard(1, self._sample, 0))
 
     def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008
         """Hard steps on all the states."""
@@ -122,11 +132,11 @@ class Plan:
     @functools.lru_cache(64)  # noqa: B019
     def whole(self, warm: bool) -> tuple[Stage, ...]:
         """The default method. A design that was given a start ends by making sure that it is no worse."""
-        stages = [self.seed(), self.anneal()]
+        stages = [self.seed()]
         stages += [] if self.few else [self.relocate()]
         stages += [self.explore()] if self.few or self.effort > 1 or (self.linked and self.size <= 32) else []
-        stages += [] if self.few else [self.soft_finish()]
-        stages += [self.hard_finish()]
+        stages += [] if self.few else [self.anneal()]
+        stages += [self.hard_finish()] if self.few or warm or self.dearness < 2 else []
         return _ended(stages + [self.hard_finish(Terms(from_start=True))] * warm)
 
     @functools.lru_cache(64)  # noqa: B019
@@ -147,8 +157,17 @@ class Plan:
 
     @property
     def _sample(self) -> int:
-        states = max(8192, SAMPLE * min(self.size, 128), 48 * self.size) * self._longer * (1 if self.smooth else 2)
-        return self.blocks if self.few else self._blocks(states)
+        states = max(8192, SAMPLE * min(self.size, 128) / self.dearness, THINNEST_SAMPLE * self.size)
+        return self.blocks if self.few else self._blocks(states * self._longer * (1 if self.smooth else 2))
+
+    @property
+    def _soft_states(self) -> float:
+        return max(SOFT_STATES / self.dearness**2, FEWEST_SOFT_STATES, 50 * THINNEST_BATCH * self.size)
+
+    @property
+    def _batch(self) -> int:
+        """The blocks in a soft step. Where states are dear, more steps beat larger ones."""
+        return self._blocks(np.clip(self._soft_states / 200, THINNEST_BATCH * self.size, BATCH * self.size))
 
     def _hard(self, passes: int, blocks: int, tolerance: float) -> Hard:
         return Hard(count(passes), count(blocks), tolerance)
@@ -163,11 +182,15 @@ class Plan:
         judges: int = 0,
         rivals: bool = False,
     ) -> Stage:
-        hard = hard or (self._hard(31, self._sample, 1e-4) if self.few else self._hard(9, self._sample, 1e-3))
-        judges = judges or (self.blocks if self.few else self._blocks(BATCH * self.size))
+        hard = hard or (
+            self._hard(31, self._sample, 1e-4)
+            if self.few
+            else self._hard(9 if self.dearness < 2 else 5, self._sample, 1e-3)
+        )
+        judges = judges or (self.blocks if self.few else self._batch)
         # A CPU stops as soon as the slots are full, and an accelerator takes as many waves as it is told.
         seeding = Seeding(count(min(max(waves, 1), self.slots) if self.hardware.accelerator else WAVES), count(judges))
-        soft = Soft(count(max(move.soft_steps for move in moves)), count(self._blocks(BATCH * self.size)))
+        soft = Soft(count(max(move.soft_steps for move in moves)), count(self._batch))
         probing = Probing(count((12 if self.black_box else 24) * self._longer), hard.blocks)
         # Rivals share the memory of one block.
         side_by_side = (

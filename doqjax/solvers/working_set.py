@@ -94,7 +94,9 @@ def calibrate(
 ) -> tuple[dict[str, Any], Census]:
     """The fields of a working set that follow from its optima. Scales come from giving a state another's optimum."""
     own, best = pick((optima.decisions, optima.best), 0)
-    features = per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
+    features = (
+        per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
+    )
     other, share = jnp.roll(own, 1, -1), weights[0] / weights[0].sum()
     if extras is not None:
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
