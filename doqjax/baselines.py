@@ -44,10 +44,13 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
     return model.decision.unravel(np.concatenate(found))
 
 
-def random(problem: Problem, states: Tree, size: int, *, key: Array | None = None) -> Quantizer:
+def random(
+    problem: Problem, states: Tree, size: int, *, weights: Any = None, optima: Tree = None, key: Array | None = None
+) -> Quantizer:
     """The best decisions of `size` random states."""
     with reporting(problem):
-        task = Task(problem, states, size, key=key, method=Alternating(working_set=max(4096, size)))
+        method = Alternating(working_set=max(4096, size))
+        task = Task(problem, states, size, key=key, weights=weights, optima=optima, method=method)
         return Quantizer(problem, task.decisions(task.method.init(task.work, None)))
 
 
@@ -59,9 +62,10 @@ def kmeans(
     decision: str = "centroid",
     objective: str = "mean",
     weights: Any = None,
+    observations: Tree | None = None,
     key: Array | None = None,
 ) -> Quantizer:
-    """Cells from k-means on the states, which ignores the utility.
+    """Cells from k-means on the states, or on their `observations`, which ignores the utility.
 
     `decision="centroid"` takes the best decision for each centroid (eqs. 4 to 6), and `"cell"` the best for
     each cell's states under `objective`.
@@ -69,11 +73,16 @@ def kmeans(
     if decision not in ("centroid", "cell"):
         raise ValueError(f'decision must be "centroid" or "cell", got {decision!r}')
     source = States(problem, states, weights, key=key)
+    if observes := observations is not None:
+        if decision == "centroid":
+            raise ValueError('a centroid of observations is not a state: use decision="cell"')
+        source = source.beside(States(None, observations, weights, name="observations"))
     layout = source.layout
     flat = layout.ravel(jax.device_get(some(source, 2**20)[0]), np)
     centroids = design(squared_error(flat.shape[1]), flat, size, key=key).decisions
-    decisions = best_decisions(problem, layout.unravel(np.asarray(centroids)))
-    quantizer = replace(Quantizer(problem, decisions, encoder=Nearest(centroids)), inputs=layout)
+    typical = some(States(problem, states), size)[0] if observes else layout.unravel(np.asarray(centroids))
+    decisions = best_decisions(problem, typical)
+    quantizer = replace(Quantizer(problem, decisions, encoder=Nearest(centroids)), inputs=layout, observes=observes)
     if decision == "centroid":
         return quantizer
 
@@ -82,7 +91,6 @@ def kmeans(
         fitted = size if problem.members is None else min(size, length(problem.members))
         task = Task(problem, states, fitted, objective=objective, weights=weights, key=key)
         work, flat = replace(task.work, size=size, slots=size), task.model.decision
-        chosen = best_for_cells(
-            work, flat.ravel(decisions, np) / work.unit, quantizer.encode(task.sample(task.source)), work.seed
-        )
+        cells = quantizer.encode(task.sample(source if observes else task.source))
+        chosen = best_for_cells(work, flat.ravel(decisions, np) / work.unit, cells, work.seed)
         return replace(quantizer, code=Table(flat.unravel(chosen * work.unit)))

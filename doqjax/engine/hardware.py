@@ -1,9 +1,10 @@
 """All that differs between a CPU and an accelerator: the shapes of blocks, and how loops end."""
 
 import contextlib
+import contextvars
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
@@ -35,6 +36,19 @@ class Hardware(NamedTuple):
 # A CPU's block fits in its cache, and an accelerator's fills the chip.
 CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, speed=1, accelerator=False)
 ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=32768, rivals=8, speed=16, accelerator=True)
+PLAIN = CPU._replace(tile=1, product_tile=1)  # Loops over whole arrays, as the user wrote them, for translation to C.
+
+_plain = contextvars.ContextVar("plain", default=False)
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Trace for `PLAIN` hardware."""
+    token = _plain.set(True)
+    try:
+        yield
+    finally:
+        _plain.reset(token)
 
 
 def platform() -> str:
@@ -45,6 +59,8 @@ def platform() -> str:
 
 def hardware() -> Hardware:
     """The path to take. `DOQJAX_AS_ACCELERATOR=1` takes an accelerator's on a CPU, to test it there."""
+    if _plain.get():
+        return PLAIN
     return CPU if platform() == "cpu" and os.environ.get("DOQJAX_AS_ACCELERATOR") != "1" else ACCELERATOR
 
 

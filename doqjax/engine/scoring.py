@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt32
 
-from doqjax.engine.hardware import fenced, hardware, repeat
+from doqjax.engine.hardware import PLAIN, fenced, hardware, repeat
 from doqjax.engine.scalars import in_scalars
 from doqjax.trees import Scalar, Tree, length
 
@@ -61,6 +61,8 @@ def width(block: Tree) -> int:
 
 def per_state(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     """Map a function of one state over a block."""
+    if hardware() is PLAIN:
+        return jax.vmap(function, in_axes=-1, out_axes=-1)(*blocks)
     outputs = []
 
     def one(*args: Tree) -> list[Any]:

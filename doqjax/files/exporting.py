@@ -7,7 +7,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 import pandas
-import scipy.io
+import scipy  # Its `io` loads on first use. Importing that sets a variable of the environment, through threadpoolctl.
 
 from doqjax.encoders import encode_block
 from doqjax.engine.layout import Layout

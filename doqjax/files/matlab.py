@@ -10,7 +10,7 @@ from typing import Any
 
 import h5py
 import numpy as np
-import scipy.io
+import scipy  # Its `io` loads on first use. Importing that sets a variable of the environment, through threadpoolctl.
 import scipy.sparse
 
 from doqjax.files.hdf5 import ELSEWHERE, dataset_variable, read_hdf5, text_attribute
