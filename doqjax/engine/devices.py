@@ -1,6 +1,7 @@
 """Reads and maps arrays of states that may be split over devices."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +31,17 @@ def gather(tree: Tree, rows: Any) -> Tree:
             picked = _gather(leaf, rows)
             return readable(picked) if is_concrete(picked) and len(picked.devices()) > 1 else picked
         leaf = np.asarray(leaf)
-        return leaf.take(rows, axis=0) if leaf.flags.c_contiguous else leaf[rows]
+        if not leaf.flags.c_contiguous:
+            return leaf[rows]
+        return leaf.take(rows, 0, _aligned((*np.shape(rows), *leaf.shape[1:]), leaf.dtype), mode="clip")
 
     return jax.tree.map(pick, tree)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that starts on a cache line, which JAX takes without a copy."""
+    room = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][: len(room) - 64].view(dtype).reshape(shape)
 
 
 @compiled

@@ -53,8 +53,6 @@ def with_own(a: OfDecisions, b: OfStates, cells: Cells, distance: bool) -> Float
         own = jnp.tensordot((cells[:, None] == jnp.arange(len(a))).astype(a.dtype), a, 1)
     else:
         own = a.at[cells].get(mode="clip", wrap_negative_indices=False)
-    b = jnp.moveaxis(b, -1, 0)
-    if not distance:
-        return jnp.einsum("nbrt,nbtc->brcn", own, b)
-    gaps = own[:, :, :, None] - b.swapaxes(-1, -2)[:, :, None]
-    return jnp.einsum("nbrct,nbrct->brcn", gaps, gaps)
+    own, b = own[:, :, :, None], b.transpose(3, 0, 2, 1)[:, :, None]
+    # As a product with ones, since a CPU is slow both to sum a short axis and to take many tiny products.
+    return jnp.moveaxis(((own - b) ** 2 if distance else own * b) @ jnp.ones(a.shape[-1], a.dtype), 0, -1)

@@ -34,11 +34,18 @@ def as_states(states: Tree, name: str = "states") -> Tree:
     return as_arrays(states, convert)
 
 
+def _not_finite(leaf: Any, xp: Any) -> Any:
+    # NumPy is several times quicker on the real numbers in a complex array.
+    if xp is np and leaf.dtype.kind == "c" and leaf.flags.c_contiguous:
+        return ~np.isfinite(leaf.reshape(len(leaf), -1).view(leaf.real.dtype))
+    return ~xp.isfinite(leaf)
+
+
 def _faults(problem: Problem | None, states: Tree, xp: Any) -> dict[str, Any]:
     """For each complaint, a mask of the entries or rows that deserve it."""
     leaves = jax.tree.leaves(states)
     masks = {
-        f"holds NaN or infinity, or a number too large for {leaf.dtype}{' ' * at}": ~xp.isfinite(leaf)
+        f"holds NaN or infinity, or a number too large for {leaf.dtype}{' ' * at}": _not_finite(leaf, xp)
         for at, leaf in enumerate(leaves)
     }
     return masks | (problem.bind(problem.definition.check)(states) if problem and problem.definition.check else {})

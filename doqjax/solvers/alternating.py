@@ -51,7 +51,7 @@ class Alternating:
 @compiled
 def _started(work: WorkingSet, state: State) -> State:
     # The working set is shuffled, so its first states are random ones.
-    first = jnp.arange(work.slots) % work.weights.size
+    first = jnp.arange(work.slots) % (len(work.optima) * work.width)
     random = work.optima[first // work.width, :, first % work.width] / work.unit
     decisions = jnp.where(jnp.isnan(state.best.shares)[:, None], random, state.best.decisions)
     return replace(

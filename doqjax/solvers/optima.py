@@ -109,15 +109,24 @@ def solve(
 
 
 @compiled
-def solve_blocks(model: Model, search: Search, blocks: Tree, given: Array | None, effort: Effort) -> Optima:
-    """The optima of several blocks. The leaves of `blocks` and `given` have shape (blocks, states, ...)."""
+def solve_blocks(model: Model, search: Search, blocks: Tree, given: Array | None, effort: Effort, *, kept: int | None = None) -> Optima:
+    """The optima of several blocks. The leaves of `blocks` and `given` have shape (blocks, states, ...).
+
+    With `kept`, only so many of the first blocks keep their decisions.
+    """
 
     @jax.jit
     def one(index: Array) -> Optima:
         return solve(model, search, *states_last(pick((blocks, given), index)), index < effort.thorough, effort.anchors)
 
-    empty = jax.tree.map(lambda s: jnp.zeros((length(blocks), *s.shape), s.dtype), one.eval_shape(jnp.zeros((), int)))
-    return repeat(effort.blocks, lambda index, optima: put(optima, one(jnp.asarray(index, int)), index), empty)
+    def step(done: Array, optima: Optima) -> Optima:
+        # Backwards, since a block past the end of an array lands on its last one.
+        index = jnp.asarray(effort.blocks - 1 - done, int)
+        return put(optima, one(index), index)
+
+    shapes = one.eval_shape(jnp.zeros((), int))
+    empty = jax.tree.map(lambda s: jnp.zeros((length(blocks), *s.shape), s.dtype), shapes)
+    return repeat(effort.blocks, step, empty._replace(decisions=empty.decisions[:kept]))
 
 
 def first_blocks(blocks: int, of: int) -> Effort:

@@ -58,7 +58,8 @@ def prepare(
     shape = block_shape(
         kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
     )
-    weights = held(source.weights)
+    # A small working set lends its shape to the pilot, which then needs no program of its own.
+    is_small, weights = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator, held(source.weights)
 
     def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
         """States and given optima. Rows that fill only the first block leave the others blank."""
@@ -81,8 +82,6 @@ def prepare(
         draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
     else:
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        # A small working set lends its shape to the pilot, which then needs no program of its own.
-        is_small = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator
         search, pilot = _pilot(
             model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary))
         )
@@ -93,10 +92,13 @@ def prepare(
     search = planned(blocks)
 
     # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
-    thorough = min(shape[0], max(2, 256 * size // shape[1])) if objective.kind == "mean" else shape[0]
+    enough_blocks = min(shape[0], max(2, 256 * min(slots, 128) // shape[1], 8 * slots // shape[1]))
+    thorough = enough_blocks if objective.kind == "mean" else shape[0]
     stands_in = anchored and not search.is_exact(model)
     effort = first_blocks(shape[0], shape[0])._replace(thorough=np.int32(0 if stands_in else thorough))
-    solved = solve_blocks(model, search, blocks, optima, effort)
+    # A large working set keeps only the optima that serve as candidates, unless derivatives could need them.
+    lean = not is_small and (objective.kind == "mean" or search.kind == "closed")
+    solved = solve_blocks(model, search, blocks, optima, effort, **({"kept": enough_blocks} if lean else {}))
     extras = None if members is None else model.decision.ravel(members, array_library(members))
     if extras is None and objective.has_costs:
         extras = random_decisions(model, blocks, seed, amount=128)[0]
@@ -106,7 +108,7 @@ def prepare(
     )
     _check(Census(*map(readable, census)), search, model, kept)
     fields["rows"] = fields["rows"]._replace(prepared=solved.prepared)
-    candidates = np.int32(thorough if search.kind == "numerical" else shape[0])
+    candidates = np.int32(enough_blocks)
     work = WorkingSet(
         model,
         weights=shares,

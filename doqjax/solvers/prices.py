@@ -123,7 +123,7 @@ def _after_try(haggle: Haggle, new: Found) -> Haggle:
     strides = jnp.where(step == WIDE + 1, 0.125, strides) * jnp.where(met, -1, 1)
     octaves, strides = where(free, (haggle.octaves, haggle.strides), (haggle.octaves + strides, strides))
     # A high price kills decisions, which a lower one would not bring back.
-    last = where(wide & met.all() & ~free, haggle.last, new.state.best)
+    last = where(wide & (met & (new.state.prices > 0)).any(), haggle.last, new.state.best)
     done = (met.all() & free) | (step == WIDE + FINE * len(met))
     return Haggle(where(wins, new, old), last, octaves, strides, haggle.scales, step + 1, done)
 

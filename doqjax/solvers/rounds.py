@@ -102,6 +102,9 @@ def _round(work: WorkingSet, state: State, stage: Stage, *, optimizer: optax.Gra
     best = where(wins, new, old)
     idle = jnp.where(best.worth - old.worth > terms.gain * abs(best.worth), 0, state.idle + 1)
     ends = (idle >= terms.patience) | (state.tries + 1 >= terms.rounds)
+    # That no state of a sample receives a decision does not show it to be spare.
+    unproven = ends & terms.last & (stage.hard.blocks < work.blocks) & (best.missed < 0)
+    best = best._replace(missed=jnp.where(unproven, jnp.inf, best.missed))
     return replace(
         state,
         best=best,

@@ -37,7 +37,7 @@ Beyond that, each stage sees fewer states, since the same share of the loss then
 """
 SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 800_000
 """What the soft steps see in all. Many passes over the states would only fit their noise."""
-HEAT, PACE = 0.5, 3.0
+HEAT, PACE = 1.5, 3.0
 """For the soft steps. That much blur lets crowded cells slide past each other, and leaves the others in place."""
 MOVES = 16
 """The moves that a stage draws from."""
