@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -70,6 +71,16 @@ def mimo(rx, tx, power=10):
 def beams(rx, tx):
     utilities = script.beamforming, reference.beamforming, reference.project_sphere
     return Case(doq.problems.beamforming(rx=rx, tx=tx), channels(rx, tx), "relative", *utilities)
+
+
+def line_beams(antennas):
+    """Three paths to a line array, each about 10° from a direction within ±60°."""
+
+    def draw(random, count):
+        key = jax.random.key(random.integers(2**31))
+        return np.asarray(doq.channels.multipath(key, count, antennas=antennas))
+
+    return beams(None, antennas)._replace(draw=draw)
 
 
 def scheduling():

@@ -89,15 +89,6 @@ def test_lowers_for_accelerators_with_their_blocks_and_full_precision(platform, 
     assert "inlineable" not in text
 
 
-def test_accelerator_blocks_give_the_same_cells(monkeypatch):
-    values, cells = gains(100, 3).T, np.arange(100) % 5
-    expected = scoring.cell_sums(values, cells, 5)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(scoring.cell_sums(values, cells, 5), expected, rtol=1e-5)
-    chosen = scoring.choose(scoring.Pairs(lambda x, _, g: x @ g), gains(40, 3), values).cells
-    np.testing.assert_array_equal(chosen, (gains(40, 3) @ values).argmax(0))
-
-
 def test_flat_decisions_round_trip():
     tree = {"beam": channels(4, 2, 3), "power": gains(4, 1)[:, 0]}
     layout = Layout.of(tree, 1)

@@ -35,7 +35,7 @@ class Hardware(NamedTuple):
 
 # A CPU's block fits in its cache, and an accelerator's fills the chip.
 CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, speed=1, accelerator=False)
-ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=32768, rivals=8, speed=16, accelerator=True)
+ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=8192, rivals=8, speed=64, accelerator=True)
 PLAIN = CPU._replace(tile=1, product_tile=1)  # Loops over whole arrays, as the user wrote them, for translation to C.
 
 _plain = contextvars.ContextVar("plain", default=False)

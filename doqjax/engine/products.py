@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from doqjax.engine.hardware import hardware
-from doqjax.engine.scoring import Cells
+from doqjax.engine.scoring import Cells, cell_sums
 
 OfDecisions = Float[Array, "slots batch rows terms"]
 OfStates = Float[Array, "batch terms columns states"]
@@ -47,12 +47,27 @@ def _distances_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
     return distances(*primals), 2 * ((a * moved).sum(-1)[..., None, None] - products(moved, b))
 
 
+@jax.custom_vjp
+def _rows_for_accelerators(a: OfDecisions, cells: Cells) -> Array:
+    """`a[cells]`, whose own derivative would add in a different order on each run."""
+    return jnp.take(a, cells, axis=0, mode="clip")
+
+
+def _summed_by_cell(kept: tuple[Array, Cells], slopes: Array) -> tuple[Array, None]:
+    a, cells = kept
+    return cell_sums(slopes.reshape(len(cells), -1).T, cells, len(a)).reshape(a.shape), None
+
+
+_rows_for_accelerators.defvjp(lambda a, cells: (_rows_for_accelerators(a, cells), (a, cells)), _summed_by_cell)
+
+
 def with_own(a: OfDecisions, b: OfStates, cells: Cells, distance: bool) -> Float[Array, "batch rows columns states"]:
     """Each state's product with its own decision alone."""
-    if hardware().accelerator:  # The derivative of a gather would add in a different order on each run.
-        own = jnp.tensordot((cells[:, None] == jnp.arange(len(a))).astype(a.dtype), a, 1)
-    else:
-        own = a.at[cells].get(mode="clip", wrap_negative_indices=False)
+    own = (
+        _rows_for_accelerators(a, cells)
+        if hardware().accelerator
+        else a.at[cells].get(mode="clip", wrap_negative_indices=False)
+    )
     own, b = own[:, :, :, None], b.transpose(3, 0, 2, 1)[:, :, None]
     # As a product with ones, since a CPU is slow both to sum a short axis and to take many tiny products.
     return jnp.moveaxis(((own - b) ** 2 if distance else own * b) @ jnp.ones(a.shape[-1], a.dtype), 0, -1)

@@ -109,7 +109,9 @@ def solve(
 
 
 @compiled
-def solve_blocks(model: Model, search: Search, blocks: Tree, given: Array | None, effort: Effort, *, kept: int | None = None) -> Optima:
+def solve_blocks(
+    model: Model, search: Search, blocks: Tree, given: Array | None, effort: Effort, *, kept: int | None = None
+) -> Optima:
     """The optima of several blocks. The leaves of `blocks` and `given` have shape (blocks, states, ...).
 
     With `kept`, only so many of the first blocks keep their decisions.

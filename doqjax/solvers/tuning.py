@@ -199,7 +199,7 @@ class Plan:
             else 1
         )
         terms = terms._replace(
-            rounds=-(-terms.rounds // side_by_side**0.5),
+            rounds=-(-terms.rounds // side_by_side),
             patience=-(-terms.patience // side_by_side),
             max_steps=self.max_steps or 2**30,
         )
