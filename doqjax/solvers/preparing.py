@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from doqjax.codes import slots_for
+from doqjax.engine.hardware import hardware
 from doqjax.engine.model import Model
 from doqjax.engine.states import States
 from doqjax.objective import Objective
@@ -20,13 +21,15 @@ from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length,
 
 MAX_BYTES = 2**28
 """The most that the states of a working set may take."""
+SMALL = 2**22
+"""So many numbers are quicker to copy than a program is to compile."""
 SCREENED = 2**24
 """Numbers that are screened at once."""
 COPIES = 1 / 8
 """Places that are added for copies of the states that matter most."""
 QUICK_STEPS = 24
 """Steps of the search for each optimum where there are many states. The anchors are then optima already."""
-PILOTS = 16
+PILOTS = 4
 """Decisions that every state is scored with, to find those that stand out."""
 
 
@@ -47,15 +50,18 @@ def prepare(
     search = exact_search(model, members, given is not None and not anchored)
     given = given if search and search.kind == "given" else None
     is_whole = source.count <= (wanted or FEW_STATES)
-    kept = min(source.count, wanted or enough_states(model, members, slots, objective.kind, search is not None))
+    enough = enough_states(model, members, slots, objective.kind, search is not None)
+    # Leaving out a few states would save little, and make the others' weights uneven.
+    kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
     kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
     is_whole &= kept == source.count
     shape = block_shape(
         kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
     )
-    weights = held(source.weights)
+    # A small working set lends its shape to the pilot, which then needs no program of its own.
+    is_small, weights = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator, held(source.weights)
 
-    def blocks_of(rows: Any) -> tuple[Tree, Any]:
+    def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
         """States and given optima. Rows that fill only the first block leave the others blank."""
         taken = held(
             (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
@@ -76,18 +82,23 @@ def prepare(
         draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
     else:
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        search, pilot = _pilot(model, planned, *blocks_of(ordinary), held(source.rows(ordinary)))
+        search, pilot = _pilot(
+            model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary))
+        )
         draw = _screened(pilot, source, kept, seed)
     draw = drawing.dealt(draw, shape[0] * shape[1], seed)
-    blocks, optima = blocks_of(draw.rows)
+    blocks, optima = blocks_of(draw.rows, shape)
     blocks = jax.device_put(blocks)
     search = planned(blocks)
 
     # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
-    thorough = min(shape[0], max(2, 256 * size // shape[1])) if objective.kind == "mean" else shape[0]
+    enough_blocks = min(shape[0], max(2, 256 * min(slots, 128) // shape[1], 8 * slots // shape[1]))
+    thorough = enough_blocks if objective.kind == "mean" else shape[0]
     stands_in = anchored and not search.is_exact(model)
     effort = first_blocks(shape[0], shape[0])._replace(thorough=np.int32(0 if stands_in else thorough))
-    solved = solve_blocks(model, search, blocks, optima, effort)
+    # A large working set keeps only the optima that serve as candidates, unless derivatives could need them.
+    lean = not is_small and (objective.kind == "mean" or search.kind == "closed")
+    solved = solve_blocks(model, search, blocks, optima, effort, **({"kept": enough_blocks} if lean else {}))
     extras = None if members is None else model.decision.ravel(members, array_library(members))
     if extras is None and objective.has_costs:
         extras = random_decisions(model, blocks, seed, amount=128)[0]
@@ -97,7 +108,7 @@ def prepare(
     )
     _check(Census(*map(readable, census)), search, model, kept)
     fields["rows"] = fields["rows"]._replace(prepared=solved.prepared)
-    candidates = np.int32(thorough if search.kind == "numerical" else shape[0])
+    candidates = np.int32(enough_blocks)
     work = WorkingSet(
         model,
         weights=shares,
