@@ -8,20 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from doqjax.engine.scoring import PerState, Rows, choose, per_state, spread
+from doqjax.engine.hardware import fenced
+from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, pick, spread, states_last
 from doqjax.engine.slopes import finite
 from doqjax.objective import Row
 from doqjax.parts.code import Point, Points
 from doqjax.solvers import noise
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, pytree, static
+from doqjax.trees import Scalar, Tree, pytree, static
 
 PROBES = 8
 """Pairs of random steps that stand in for a state's gradient, where the utility or the space has jumps."""
 
 
 class Batch(NamedTuple):
-    rows: Row
+    states: Tree
+    rows: Row  # They hold the states' features.
     weights: PerState
     optima: Points  # The best point that is known for each state.
 
@@ -29,6 +31,7 @@ class Batch(NamedTuple):
 @pytree
 class Batches:
     work: WorkingSet
+    states: Tree  # With shape (blocks, states, ...).
     unit: Point  # The scale of each coordinate of a point.
     trials: list[Rows] | None  # For a rule, random points and their decisions.
     width: int = static()
@@ -51,9 +54,13 @@ class Batches:
             return lax.dynamic_slice(leaf, starts, (1, *leaf.shape[1:-1], self.width))[0]
 
         rows, weights, optima = jax.tree.map(cut, (work.rows, work.weights, work.optima))
+        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.states)
+        states = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, block * work.width + first, self.width), flat)
+        states = fenced(states_last, states)
+        rows = rows._replace(prepared=per_state_fenced(work.model.features, states))
         if self.trials is not None:
-            optima = spread(self.trials[0], choose(work.model.pairs, self.trials[1], rows.prepared).cells)
-        return Batch(rows, weights, optima)
+            optima = spread(self.trials[0], choose(work.model.pairs, self.trials[1], work.model.prepared(states)).cells)
+        return Batch(states, rows, weights, optima)
 
     def _worth(self, decide: Callable[[Point], Array], point: Point, row: Row) -> Array:
         model = self.work.model

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from doqjax.engine import scoring
 from doqjax.engine.hardware import fenced, hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Rows, choose_in, per_state, pick, put
+from doqjax.engine.scoring import Rows, choose_in, per_state, per_state_fenced, pick, put
 from doqjax.engine.slopes import finite
 from doqjax.parts.code import PartCells, Parts, Point
 from doqjax.trees import Tree, pytree, static
@@ -62,19 +62,16 @@ class BeamSearch:
 
     def cells(self, model: Model, code: Parts, block: Tree) -> PartCells:
         """Each state's indices, which are all -1 where every utility that was tried is NaN."""
-        return self.search(model, code, per_state(model.prepare, block))
-
-    def search(self, model: Model, code: Parts, prepared: Tree) -> PartCells:
-        parts, slots, _ = code.entries.shape
+        (parts, slots, _), prepared = code.entries.shape, model.prepared(block)
         if parts == 1:
             return scoring.choose(model.pairs, _alone(code, code.entries[0]), prepared).cells[None]
         width, sizes = self.width, jnp.asarray(code.sizes)
-        score = functools.partial(score_of, model, code)
+        score, features = functools.partial(score_of, model, code), per_state_fenced(model.features, block)
 
         def scored(cells: Array, points: BeamPoints) -> Beam:
             if self.screen != "slopes":
-                return Beam(cells, points, _each(score, points, prepared), None, None)
-            scores, slopes = _each(jax.value_and_grad(score), points, prepared)
+                return Beam(cells, points, _each(score, points, features), None, None)
+            scores, slopes = _each(jax.value_and_grad(score), points, features)
             return Beam(cells, points, scores, finite(slopes), None)
 
         def extend(step: Array, beam: Beam) -> Beam:
@@ -84,7 +81,7 @@ class BeamSearch:
                 chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
                 beam = beam._replace(points=beam.points - chosen)
             if self.screen == "utility":
-                values = every_score(score, entries, beam.points, prepared)
+                values = every_score(score, entries, beam.points, features)
             elif self.screen == "alone":
                 values = scoring.table(model.pairs, _alone(code, entries), prepared)[:, None] + beam.scores
             else:
@@ -115,15 +112,15 @@ class BeamSearch:
         if beam.slopes is not None:
             rows = np.arange(width) % code.sizes[1]
             probes = code.entries[1][rows].T[..., None]
-            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, prepared)
+            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, features)
             beam = beam._replace(shortfall=_shortfall(missed, self.bends[1][rows, None]))
         beam = lax.fori_loop(1, parts * self.sweeps, extend, beam)
         best = choose_in(beam.scores).cells
         return jnp.where(best < 0, -1, jnp.take_along_axis(beam.cells, best[None, None], 1, mode="clip")[:, 0])
 
 
-def score_of(model: Model, code: Parts, point: Point, prepared: Tree) -> Array:
-    return model.score(code.decoder(point), prepared)
+def score_of(model: Model, code: Parts, point: Point, features: Tree) -> Array:
+    return model.score(code.decoder(point), features)
 
 
 def _alone(code: Parts, entries: Rows) -> Rows:
@@ -131,16 +128,16 @@ def _alone(code: Parts, entries: Rows) -> Rows:
     return jax.vmap(code.decoder)(code.centre + entries)
 
 
-def _each(function: Callable[[Point, Tree], Any], points: BeamPoints, prepared: Tree) -> Any:
+def _each(function: Callable[[Point, Tree], Any], points: BeamPoints, features: Tree) -> Any:
     """Map a function of one point and one state over a beam."""
-    return fenced(jax.vmap(functools.partial(per_state, function), (1, None), -2), points, prepared)
+    return fenced(jax.vmap(functools.partial(per_state, function), (1, None), -2), points, features)
 
 
-def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: BeamPoints, prepared: Tree) -> Candidates:
+def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: BeamPoints, features: Tree) -> Candidates:
     """The score of each point with each entry added."""
 
     def one(entry: Point) -> BeamScores:
-        return jax.vmap(lambda own: per_state(lambda z, g: score(z + entry, g), own, prepared), 1)(points)
+        return jax.vmap(lambda own: per_state(lambda z, g: score(z + entry, g), own, features), 1)(points)
 
     tile = int(np.gcd(len(entries), hardware().tile))
     values = lax.map(functools.partial(fenced, jax.vmap(one)), entries.reshape(-1, tile, entries.shape[1]))
@@ -150,12 +147,12 @@ def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: Be
 def _survivors(values: Float[Array, "candidates states"], width: int) -> tuple[Array, BeamScores]:
     """About the best `width` candidates, and their values. The very best is always among them.
 
-    Sorting is slow, so consecutive groups each put forward their best one, and only those are ranked.
+    Sorting is slow, so the candidates are dealt into groups, and only the best of each is ranked. With an odd number
+    of groups, neither a good entry's candidates nor a good place's meet in one.
     """
-    groups = min(len(values), width * (4 if width <= 8 else 2))  # Ranking takes groups² comparisons.
-    size = -(-len(values) // groups)
-    values = jnp.pad(values, [(0, groups * size - len(values)), (0, 0)], constant_values=np.nan)
-    cells, best, _ = jax.vmap(choose_in)(values.reshape(groups, size, -1))
+    groups = min(len(values), width * (4 if width <= 8 else 2) + 1)  # Ranking takes groups² comparisons.
+    values = jnp.pad(values, [(0, -len(values) % groups), (0, 0)], constant_values=np.nan)
+    cells, best, _ = (x.reshape(groups, -1) for x in choose_in(values.reshape(len(values) // groups, -1)))
     order = np.arange(groups)[:, None]
 
     def count(rival: Array, ranks: Array) -> Array:
@@ -165,7 +162,7 @@ def _survivors(values: Float[Array, "candidates states"], width: int) -> tuple[A
     ranks = lax.fori_loop(0, groups, count, jnp.zeros(best.shape, int), unroll=8)
     chosen = jnp.where(ranks == np.arange(width)[:, None, None], order, 0).sum(1)
     cells, best = (jnp.take_along_axis(x, chosen, 0, mode="clip") for x in (cells, best))
-    return jnp.where(cells < 0, 0, cells + size * chosen), jnp.where(cells < 0, jnp.nan, best)
+    return jnp.where(cells < 0, 0, cells * groups + chosen), jnp.where(cells < 0, jnp.nan, best)
 
 
 def _repeats(cells: Array, part: Array) -> Array:

@@ -68,15 +68,15 @@ def _targets(data: Batches, code: Parts, batch: Batch, points: Points) -> Points
     known = jnp.where(jnp.isfinite(batch.optima), batch.optima, points)
     if not data.smooth:
         return known
-    model, prepared = data.work.model, batch.rows.prepared
+    model, features = data.work.model, batch.rows.prepared
 
-    def score(z: Point, prepared: Tree) -> Array:
-        return model.score(code.decoder.finish(z), prepared)
+    def score(z: Point, features: Tree) -> Array:
+        return model.score(code.decoder.finish(z), features)
 
     steps = CLIMBS if code.decoder.rule is None else 4 * CLIMBS  # A rule's known points are only random ones.
-    found, after = _climbed(data, code, points, lambda z: per_state(jax.value_and_grad(score), z, prepared), steps)
+    found, after = _climbed(data, code, points, lambda z: per_state(jax.value_and_grad(score), z, features), steps)
     before, best = lax.map(
-        lambda z: per_state(lambda z, g: score(code.decoder.project(z), g), z, prepared), jnp.stack([points, known])
+        lambda z: per_state(lambda z, g: score(code.decoder.project(z), g), z, features), jnp.stack([points, known])
     )
     return jnp.where(after - before >= NEAR_ENOUGH * (best - before), found, known)
 
@@ -117,7 +117,7 @@ def _k_means(left: Array, weights: Array, size: Scalar, slots: int, seed: Array)
 def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     """Fill the tables of `code` from the first so many batches."""
     (parts, slots, _), unit = code.entries.shape, data.unit[:, None]
-    sample = lax.map(data.batch, jnp.arange(batches))
+    sample = lax.map(lambda index: data.batch(index)._replace(states=None), jnp.arange(batches))
     centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
     subsets = FRESH if not os.environ.get("NOFRESH") and batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots else 1
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,7 +25,7 @@ from doqjax.parts.training import Progress
 from doqjax.problem import Problem
 from doqjax.quantizer import Info
 from doqjax.task import MAX_SIZE, Rounds, TableRounds, Task
-from doqjax.trees import Scalar, Tree, is_concrete, length, readable, replace, working_dtype
+from doqjax.trees import Scalar, Tree, held, is_concrete, length, readable, replace, working_dtype
 
 WORKING_SET, BLACK_BOX_STATES = 2**18, 2**12
 """States that training reads, at most."""
@@ -109,12 +110,14 @@ class PartRounds:
         # The size of the task only sets how many optima are searched for in earnest.
         size = min(ANCHORS, available, ANCHORS if problem.members is None else length(problem.members))
         self.task = Task(problem, states, size, **options | {"method": Annealing(working_set=most)})
-        work = self.inputs = self.task.work
+        # A search scores each state's own points, for which the form that suits a table is of no use.
+        work = self.task.work = replace(self.task.work, rows=self.task.work.rows._replace(prepared=()))
+        self.inputs = work, jax.device_put(held(self.task.sample(self.task.source)))
         whole = structure.of_code(work.model, problem.space_for(work.model.state.tree), code)
-        self.trainer = Trainer(work, whole, available, code.width)
+        self.trainer = Trainer(*self.inputs, whole, available, code.width)
         self.seeds, loss = self.trainer.seeded()
         if bits and is_concrete(loss) and (sizes := tuning.slice_sizes(bits, work.model)):
-            self._race(Trainer(work, structure.sliced(whole, sizes), available, None), loss)
+            self._race(Trainer(*self.inputs, structure.sliced(whole, sizes), available, None), loss)
 
     def _race(self, rival: Trainer, own_loss: Array) -> None:
         """Take the rival if it loses less after a short training. A sum gains more from that, so most need no race."""

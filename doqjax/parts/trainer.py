@@ -14,7 +14,7 @@ from doqjax.parts.search import BeamSearch
 from doqjax.parts.structure import Structure
 from doqjax.parts.training import Progress, train
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, held, replace, working_dtype
+from doqjax.trees import Scalar, Tree, held, replace, working_dtype
 
 STRETCHES = (1.0, 1.1, 1.25, 2.0, 4.0)
 """Factors for the spread of the seeds. A beam search does better with wider tables than k-means gives, and a
@@ -24,14 +24,14 @@ JUDGES = 8
 
 
 class Trainer:
-    def __init__(self, work: WorkingSet, structure: Structure, states: int, width: int | None) -> None:
+    def __init__(self, work: WorkingSet, blocks: Tree, structure: Structure, states: int, width: int | None) -> None:
         decoder, smooth, unit, trials = held(structure.decoder), work.model.traits.smooth, work.unit, None
         if structure.kind == "rule":
             smooth &= rules.is_smooth(decoder)
             unit, *trials = rules.random_points(held(structure.space), decoder, work.seed)
             rules.check_inside(work.model, trials[1])
         self.structure, self.plan = structure, tuning.plan(work.model, structure, smooth, states, width)
-        self.data = Batches(work, unit, trials, min(tuning.BATCH, work.width), smooth)
+        self.data = Batches(work, blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
         blank: Any = None
         self.code = Parts(blank, blank, decoder, structure.sizes)
         self.search = BeamSearch(blank, self.plan.screen, self.plan.training_width, self.plan.sweeps)

@@ -52,13 +52,13 @@ def _lengths(entries: Entries, unit: Point) -> PerEntry:
 def _stiffness(data: Batches, code: Parts, encoder: BeamSearch, step: Scalar) -> PerEntry:
     """How far scores fall short of their slopes along each entry, at the points that a search adds it to."""
     model, batch = data.work.model, data.batch(step)
-    prepared = jax.tree.map(lambda leaf: leaf[..., :BENDERS], batch.rows.prepared)
+    features = jax.tree.map(lambda leaf: leaf[..., :BENDERS], batch.rows.prepared)
     score, lengths = functools.partial(score_of, model, code), _lengths(code.entries, data.unit)
 
     def measure(points: Points, part: tuple[Array, Array]) -> tuple[Points, Array]:
         entries, lengths = part
-        scores, slopes = per_state(jax.value_and_grad(score), points, prepared)
-        found = every_score(score, entries, points[:, None], prepared)[:, 0]
+        scores, slopes = per_state(jax.value_and_grad(score), points, features)
+        found = every_score(score, entries, points[:, None], features)[:, 0]
         short = jnp.nan_to_num(scores + entries @ finite(slopes) - found, posinf=0, neginf=0)
         # The search finds each state's own curvature, so here every state counts alike.
         shape = (short / (abs(short).sum(0) + 1e-30)).mean(1) * lengths.sum() / (lengths + 1e-30)
@@ -85,7 +85,7 @@ def train(
     def step(_: Array, carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         now, sums = carry
         code, batch, remaining = now.code(like[0]), data.batch(now.step), jnp.maximum(1 - (now.step + 0.5) / total, 0)
-        cells = jnp.maximum(now.encoder(like[1], unit).search(data.work.model, code, batch.rows.prepared), 0)
+        cells = jnp.maximum(now.encoder(like[1], unit).cells(data.work.model, code, batch.states), 0)
         points = code.points(cells)
         if data.smooth:
             worths, slopes = data.slopes(code.decoder, points, batch)
