@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from doqjax.engine.hardware import fenced
-from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, pick, spread, states_last
+from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, spread, states_last
 from doqjax.engine.slopes import finite
 from doqjax.objective import Row
 from doqjax.parts.code import Point, Points
@@ -82,7 +82,9 @@ class Batches:
 
         def probe(index: Array, total: Points) -> Points:
             step = noise.logistic(noise.mix(seed, index // 2), points.shape) * (1 - 2 * (index % 2))
-            return total + step * jnp.clip(self.worths(decide, points + step * blur[:, None], batch) - worths, -1e3, 1e3)
+            return total + step * jnp.clip(
+                self.worths(decide, points + step * blur[:, None], batch) - worths, -1e3, 1e3
+            )
 
         worths = self.worths(decide, points, batch)
         return worths, lax.fori_loop(0, 2 * PROBES, probe, jnp.zeros_like(points)) / self.unit[:, None]

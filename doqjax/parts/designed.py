@@ -113,7 +113,9 @@ def restore(
         raise ValueError(f"this is not a whole doqjax quantizer file: {error}") from error
     if kind == "rule":
         if not isinstance(rule, codes.Rule):
-            raise ValueError("a file holds no code, and this quantizer has a rule: use load(path, rule=codes.Rule(...))")
+            raise ValueError(
+                "a file holds no code, and this quantizer has a rule: use load(path, rule=codes.Rule(...))"
+            )
         space, decoder = rule_decoder(rule, decision)
         if rule.sizes != sizes or sum(decoder.point.sizes) != len(centre):
             raise ValueError(f"the file has parts of sizes {sizes}, which this rule's sizes or spaces do not fit")

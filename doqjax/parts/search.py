@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from doqjax.engine import scoring
 from doqjax.engine.hardware import fenced, hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Rows, choose_in, per_state, per_state_fenced, pick, put
+from doqjax.engine.scoring import PerState, Rows, choose_in, per_state, per_state_fenced, pick, put
 from doqjax.engine.slopes import finite
 from doqjax.parts.code import PartCells, Parts, Point
 from doqjax.trees import Tree, pytree, static
@@ -28,6 +28,8 @@ SCREENS = ("utility", "slopes", "alone")
 "utility" scores every candidate. "slopes" predicts the scores from the gradient, in one matrix product.
 "alone" adds what an entry gains at the centre, which is exact where the parts do not interact.
 """
+GROUPS = 4
+"""For each place in the beam. With fewer, too many good candidates push each other out."""
 MEMORY = 0.5
 """The weight that a state's curvature keeps from one part to the next."""
 
@@ -54,69 +56,99 @@ class BeamSearch:
     def block(self, model: Model, code: Parts) -> int:
         """States to encode at once."""
         _, slots, dimension = code.entries.shape
-        held = max(slots, 8 * max(dimension, model.dimension), len(code.sizes))
+        held = max(4 * slots, 8 * max(dimension, model.dimension), len(code.sizes))
         if self.screen == "utility":
-            held = max(held, hardware().tile * dimension)
+            held = max(held, min(slots, hardware().tile) * dimension)
         most = hardware().values // (held * self.width)
         return model.block(slots, dense=True) if len(code.sizes) == 1 else min(model.block(slots), max(16, most))
 
     def cells(self, model: Model, code: Parts, block: Tree) -> PartCells:
         """Each state's indices, which are all -1 where every utility that was tried is NaN."""
-        (parts, slots, _), prepared = code.entries.shape, model.prepared(block)
+        prepared, parts = model.prepared(block), len(code.sizes)
         if parts == 1:
             return scoring.choose(model.pairs, _alone(code, code.entries[0]), prepared).cells[None]
-        width, sizes = self.width, jnp.asarray(code.sizes)
-        score, features = functools.partial(score_of, model, code), per_state_fenced(model.features, block)
-
-        def scored(cells: Array, points: BeamPoints) -> Beam:
-            if self.screen != "slopes":
-                return Beam(cells, points, _each(score, points, features), None, None)
-            scores, slopes = _each(jax.value_and_grad(score), points, features)
-            return Beam(cells, points, scores, finite(slopes), None)
-
-        def extend(step: Array, beam: Beam) -> Beam:
-            part = step % parts
-            entries, bends = pick((code.entries, self.bends), part)
-            if self.sweeps > 1:
-                chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
-                beam = beam._replace(points=beam.points - chosen)
-            if self.screen == "utility":
-                values = every_score(score, entries, beam.points, features)
-            elif self.screen == "alone":
-                values = scoring.table(model.pairs, _alone(code, entries), prepared)[:, None] + beam.scores
-            else:
-                assert beam.slopes is not None and beam.shortfall is not None
-                curvature = jnp.maximum(jnp.nan_to_num(beam.shortfall[0] / beam.shortfall[1]), 0)
-                values = beam.scores + jnp.tensordot(entries, beam.slopes, 1) - bends[:, None, None] * curvature
-            unused = (np.arange(slots) >= sizes[part])[:, None, None]
-            if self.screen != "slopes":
-                unused |= _repeats(beam.cells, part)
-            winners, promised = _survivors(jnp.where(unused, jnp.nan, values).reshape(slots * width, -1), width)
-            own, parents = divmod(winners, width)
-            cells, points = (jnp.take_along_axis(x, parents[None], 1, mode="clip") for x in beam[:2])
-            cells, points = put(cells, own, part), points + scoring.spread(entries, own)
-            if self.screen == "utility":
-                return Beam(cells, points, promised, None, None)
-            if self.screen == "alone":
-                return scored(cells, points)
-            after = scored(cells, points)
-            found = _shortfall(promised + bends[own] * curvature - after.scores, bends[own])
-            return after._replace(shortfall=MEMORY * beam.shortfall + found)
-
-        # The first part's candidates are the same for all the states, so they are scored as a table is.
-        rows = np.arange(max(code.sizes[0], width)) % code.sizes[0]
-        values = scoring.table(model.pairs, _alone(code, code.entries[0][rows]), prepared)
-        own = _survivors(jnp.where((np.arange(len(rows)) == rows)[:, None], values, jnp.nan), width)[0]
-        points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
-        beam = scored(jnp.broadcast_to(own, (parts, *own.shape)), points)
-        if beam.slopes is not None:
-            rows = np.arange(width) % code.sizes[1]
-            probes = code.entries[1][rows].T[..., None]
-            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, features)
-            beam = beam._replace(shortfall=_shortfall(missed, self.bends[1][rows, None]))
-        beam = lax.fori_loop(1, parts * self.sweeps, extend, beam)
+        search = _Search(self, model, code, prepared, per_state_fenced(model.features, block))
+        beam = lax.fori_loop(1, parts * self.sweeps, search.extended, search.first())
         best = choose_in(beam.scores).cells
         return jnp.where(best < 0, -1, jnp.take_along_axis(beam.cells, best[None, None], 1, mode="clip")[:, 0])
+
+
+class _Search(NamedTuple):
+    """The search for one block of states."""
+
+    settings: BeamSearch
+    model: Model
+    code: Parts
+    prepared: Tree
+    features: Tree
+
+    def score(self, point: Point, features: Tree) -> Array:
+        return score_of(self.model, self.code, point, features)
+
+    def scored(self, cells: Array, points: BeamPoints) -> Beam:
+        if self.settings.screen != "slopes":
+            return Beam(cells, points, _each(self.score, points, self.features), None, None)
+        scores, slopes = _each(jax.value_and_grad(self.score), points, self.features)
+        return Beam(cells, points, scores, finite(slopes), None)
+
+    def first(self) -> Beam:
+        """The first part's candidates are the same for all the states, so they are scored as a table is."""
+        code, width = self.code, self.settings.width
+        values = scoring.table(self.model.pairs, _alone(code, code.entries[0, : code.sizes[0]]), self.prepared)
+        own = _survivors(values, width)[0]
+        points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
+        beam = self.scored(jnp.broadcast_to(own, (len(code.sizes), *own.shape)), points)
+        if beam.slopes is None:
+            return beam
+        rows = np.arange(width) % code.sizes[1]
+        probes = code.entries[1, rows].T[..., None]
+        missed = beam.scores + (beam.slopes * probes).sum(0) - _each(self.score, points + probes, self.features)
+        return beam._replace(shortfall=_shortfall(missed, self.settings.bends[1, rows, None]))
+
+    def extended(self, step: Array, beam: Beam) -> Beam:
+        """Choose one part's entries, or in a later sweep choose them anew."""
+        screen, width, parts = self.settings.screen, self.settings.width, len(self.code.sizes)
+        part = step % parts
+        entries, bends, size = pick((self.code.entries, self.settings.bends, jnp.asarray(self.code.sizes)), part)
+        if self.settings.sweeps > 1:
+            chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
+            beam = beam._replace(points=beam.points - chosen)
+        if screen == "slopes":
+            values = _predicted(beam, entries, bends, size)
+        else:
+            if screen == "utility":
+                values = every_score(self.score, entries, beam.points, self.features)
+            else:
+                values = (
+                    scoring.table(self.model.pairs, _alone(self.code, entries), self.prepared)[:, None] + beam.scores
+                )
+            unused = (np.arange(len(entries)) >= size)[:, None, None] | _repeats(beam.cells, part)
+            values = jnp.where(unused, jnp.nan, values)
+        winners, promised = _survivors(values.reshape(-1, values.shape[-1]), width)
+        own, parents = divmod(winners, width)
+        cells, points = (jnp.take_along_axis(x, parents[None], 1, mode="clip") for x in (beam.cells, beam.points))
+        cells, points = put(cells, own, part), points + scoring.spread(entries, own)
+        if screen == "utility":
+            return Beam(cells, points, promised, None, None)
+        after = self.scored(cells, points)
+        if beam.shortfall is None:
+            return after
+        found = _shortfall(promised + bends[own] * _curvature(beam) - after.scores, bends[own])
+        return after._replace(shortfall=MEMORY * beam.shortfall + found)
+
+
+def _curvature(beam: Beam) -> PerState:
+    assert beam.shortfall is not None
+    return jnp.maximum(jnp.nan_to_num(beam.shortfall[0] / beam.shortfall[1], posinf=0), 0)
+
+
+def _predicted(beam: Beam, entries: Rows, bends: Array, size: Array) -> Candidates:
+    """score + slopes · entry − curvature · bend, as one matrix product. Unused slots get NaN."""
+    assert beam.slopes is not None
+    ones = jnp.where(np.arange(len(entries)) < size, 1, jnp.nan)
+    rows = jnp.concatenate([entries, ones[:, None], -bends[:, None]], 1)
+    columns = [beam.slopes, beam.scores[None], jnp.broadcast_to(_curvature(beam), beam.scores.shape)[None]]
+    return jnp.tensordot(rows, jnp.concatenate(columns), 1)
 
 
 def score_of(model: Model, code: Parts, point: Point, features: Tree) -> Array:
@@ -145,24 +177,22 @@ def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: Be
 
 
 def _survivors(values: Float[Array, "candidates states"], width: int) -> tuple[Array, BeamScores]:
-    """About the best `width` candidates, and their values. The very best is always among them.
+    """About the best `width` candidates, and their values. Places that stay empty get candidate 0 and NaN.
 
     Sorting is slow, so the candidates are dealt into groups, and only the best of each is ranked. With an odd number
     of groups, neither a good entry's candidates nor a good place's meet in one.
     """
-    groups = min(len(values), width * (4 if width <= 8 else 2) + 1)  # Ranking takes groups² comparisons.
-    values = jnp.pad(values, [(0, -len(values) % groups), (0, 0)], constant_values=np.nan)
-    cells, best, _ = (x.reshape(groups, -1) for x in choose_in(values.reshape(len(values) // groups, -1)))
-    order = np.arange(groups)[:, None]
-
-    def count(rival: Array, ranks: Array) -> Array:
-        theirs = pick(best, rival)
-        return ranks + ((theirs > best) | ((theirs == best) & (rival < order)))
-
-    ranks = lax.fori_loop(0, groups, count, jnp.zeros(best.shape, int), unroll=8)
-    chosen = jnp.where(ranks == np.arange(width)[:, None, None], order, 0).sum(1)
-    cells, best = (jnp.take_along_axis(x, chosen, 0, mode="clip") for x in (cells, best))
-    return jnp.where(cells < 0, 0, cells * groups + chosen), jnp.where(cells < 0, jnp.nan, best)
+    groups = min(max(len(values), width), GROUPS * width + 1)
+    rounds = max(1, len(values) // groups)
+    dealt, rest = values[: rounds * groups], values[rounds * groups :]
+    dealt, rest = (jnp.pad(x, [(0, -len(x) % groups), (0, 0)], constant_values=np.nan) for x in (dealt, rest))
+    cells, best, _ = (x.reshape(groups, -1) for x in choose_in(dealt.reshape(rounds, -1)))
+    if len(rest):
+        cells, best = jnp.where(rest > best, rounds, cells), jnp.where(rest > best, rest, best)
+    numbers = jnp.where(cells < 0, -1, cells * groups + np.arange(groups)[:, None])
+    best, chosen = lax.top_k(best.T, width)
+    numbers = jnp.take_along_axis(numbers, chosen.T, 0, mode="clip")
+    return jnp.maximum(numbers, 0), jnp.where(numbers < 0, jnp.nan, best.T)
 
 
 def _repeats(cells: Array, part: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from doqjax.engine.hardware import compiled
+from doqjax.engine.hardware import compiled, repeat
 from doqjax.engine.scoring import PerState, Rows, cell_sums, choose_in, per_state, per_state_fenced, pick, put, spread
 from doqjax.parts.batches import Batch, Batches
 from doqjax.parts.code import Parts, Point, Points
@@ -20,12 +20,14 @@ CLIMBS = 12
 """Steps from a point towards a state's optimum. The targets need only be near it."""
 import os
 
-LLOYD_STEPS = int(os.environ.get("LS",12))
+LLOYD_STEPS = int(os.environ.get("LS", 12))
 """The training that follows does the rest."""
 NEAR_ENOUGH = 0.5
 """A climb that gains this share of what the state's known optimum gains has found the same peak."""
+ALIGNMENTS, SETTLED = 5, 1e-3
+"""The targets are aligned with each other so many times, unless they move by less than this mean square."""
 FRESH = 2
-"""Each part is fitted to one of so many subsets, so that the later ones do not fit the noise of the earlier."""
+"""Where states are few for the entries, parts take turns among so many subsets, and not each fit the same noise."""
 
 
 class Seeded(NamedTuple):
@@ -81,6 +83,14 @@ def _targets(data: Batches, code: Parts, batch: Batch, points: Points) -> Points
     return jnp.where(after - before >= NEAR_ENOUGH * (best - before), found, known)
 
 
+def _main_directions(points: Float[Array, "batches dim states"]) -> Array:
+    """The points with each principal direction weighted by its variance."""
+    flat = jnp.moveaxis(points, 1, 0).reshape(points.shape[1], -1)
+    mean = flat.mean(1, keepdims=True)
+    covariance = (flat - mean) @ (flat - mean).T / flat.shape[1]
+    return mean + covariance @ (points - mean) * (jnp.trace(covariance) / ((covariance**2).sum() + 1e-30))
+
+
 def _nearest(entries: Rows, size: Scalar, left: Points) -> tuple[Array, PerState]:
     tolls = jnp.where(np.arange(len(entries)) < size, (entries**2).sum(1), jnp.nan)
     cells, best, _ = choose_in(2 * entries @ left, tolls)
@@ -119,15 +129,26 @@ def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     (parts, slots, _), unit = code.entries.shape, data.unit[:, None]
     sample = lax.map(lambda index: data.batch(index)._replace(states=None), jnp.arange(batches))
     centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
-    subsets = FRESH if not os.environ.get("NOFRESH") and batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots else 1
+    subsets = (
+        FRESH
+        if not os.environ.get("NOFRESH") and batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots
+        else 1
+    )
 
     def climb(points: Array) -> Array:
         return lax.map(lambda each: _targets(data, code, *each), (sample, points))
 
+    def align(_: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """Climb again from the targets' main directions, which packs them into fewer."""
+        starts, before, _ = carry
+        targets = climb(starts)
+        moved = ((targets - before) / unit) ** 2
+        return centre[:, None] + _main_directions((targets - centre[:, None]) / unit) * unit, targets, moved.mean()
+
     def fit(part: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         entries, points, targets = carry
         # The first part brings the points much nearer, which settles which of many optima is the nearest.
-        targets = lax.cond(part < 2, climb, lambda _: targets, points)
+        targets = lax.cond(part == 1, climb, lambda _: targets, points)
         left = (targets - points) / unit * masks.own[part, :, None]
         some, weights = (x.reshape(subsets, -1, *x.shape[1:])[part % subsets] for x in (left, sample.weights))
         table = _k_means(some, weights + 1e-20, sizes[part], slots, noise.mix(data.work.seed, part))
@@ -135,7 +156,8 @@ def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
         return put(entries, table * data.unit, part), points + moves * unit, targets
 
     start = jnp.broadcast_to(centre[:, None], sample.optima.shape)
-    entries, points, targets = lax.fori_loop(0, parts, fit, (code.entries, start, start))
+    _, targets, _ = repeat(ALIGNMENTS, align, (start, sample.optima, jnp.ones(())), lambda _, last: last[2] > SETTLED)
+    entries, points, targets = lax.fori_loop(0, parts, fit, (code.entries, start, targets))
     errors = jnp.einsum("bds,bs->d", ((targets - points) / unit) ** 2, sample.weights) / sample.weights.sum()
     loss = -lax.map(lambda each: data.worths(code.decoder, *each), (points, sample)).sum() / sample.weights.sum()
     code = replace(code, centre=centre, entries=masks.seeded(entries, centre))

@@ -57,7 +57,9 @@ class Structure(NamedTuple):
 def _owners(layout: Layout, owner: list[Any]) -> np.ndarray:
     """For each coordinate of a point, the label that `owner` gives to its entry of its leaf."""
     labels = [np.broadcast_to(each, leaf.size) for each, leaf in zip(owner, layout.leaves, strict=True)]
-    return np.concatenate([np.tile(x, 1 + (leaf.dtype.kind == "c")) for x, leaf in zip(labels, layout.leaves, strict=True)])
+    return np.concatenate(
+        [np.tile(x, 1 + (leaf.dtype.kind == "c")) for x, leaf in zip(labels, layout.leaves, strict=True)]
+    )
 
 
 def _slices(layout: Layout, parts: int) -> np.ndarray:

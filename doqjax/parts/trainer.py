@@ -43,11 +43,15 @@ class Trainer:
         empty = replace(self.code, entries=np.zeros((*zeros.shape, len(data.unit)), zeros.dtype))
         batches = min(len(data), -(-self.plan.seeding_states // data.width))
         code, reach, loss = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))
-        return Progress(code.centre, code.entries, masks, reach, zeros, zeros + 1, np.zeros((), working_dtype(int))), loss
+        return Progress(
+            code.centre, code.entries, masks, reach, zeros, zeros + 1, np.zeros((), working_dtype(int))
+        ), loss
 
     def trained(self, progress: Progress, rounds: int) -> tuple[Progress, Array]:
         """One round of a training that takes so many, and its loss."""
-        return train(self.data, (self.code, self.search), progress, count(self.plan.steps), np.int32(rounds * self.plan.steps))
+        return train(
+            self.data, (self.code, self.search), progress, count(self.plan.steps), np.int32(rounds * self.plan.steps)
+        )
 
     def loss(self, progress: Progress) -> Array:
         """On the last batches, which seeding reads last."""

@@ -102,6 +102,8 @@ def train(
 
     if like[1].screen == "slopes" and not os.environ.get("NOSTIFF"):
         measured = _stiffness(data, progress.code(like[0]), like[1], progress.step)
-        progress = progress._replace(stiffness=jnp.where(progress.squares.any(), (progress.stiffness + measured) / 2, measured))
+        progress = progress._replace(
+            stiffness=jnp.where(progress.squares.any(), (progress.stiffness + measured) / 2, measured)
+        )
     progress, sums = repeat(steps, step, (progress, jnp.zeros(2)))
     return progress, sums[0] / sums[1]

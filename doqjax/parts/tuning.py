@@ -1,6 +1,5 @@
 """How large the parts are, how wide the searches, and how long the training. Each follows from what a score costs."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +20,20 @@ FEWEST_STATES_PER_ENTRY = 2
 BATCH = 240
 """States in a step: about one for each entry, and an odd number of cache lines."""
 ROUNDS = 16
+"""Training reports its progress, and measures the entries' bends anew, so many times."""
 VISITS = 2048
 """How often training meets each entry, if it can afford to."""
 PASSES = 32
 """More passes over few states only fit their noise."""
-SEEDING_WORK, TRAINING_WORK, ENCODING_WORK = 2**22, 3e8, 2**12
-"""What each may spend on one part, counted in the numbers of the decisions that it scores. Encoding is of one state."""
-WIDEST = 32
+SEEDING_WORK, TRAINING_WORK, ENCODING_WORK = 2**22, 2**31, 2**15
+"""What seeding a part, training a code and encoding a state may cost. Scoring one decision costs its numbers.
+
+A decision of 512 numbers then trains in about a minute and a half on one core, and encodes in under a millisecond.
+"""
+SHARING = 8
+"""So many parts share that work. A longer code gets more in proportion."""
+WIDTHS = {"slopes": (8, 32), "alone": (2, 8), "utility": (2, 8)}
+"""The widest search in training and in use. Slopes make places cheap, and a second sweep does the work of many."""
 NUMBERS_PER_BIT = 2
 """With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
 BLACK_BOX_COST = 1000
@@ -64,10 +70,6 @@ def slice_sizes(bits: int, model: Model) -> tuple[int, ...] | None:
     return _split(bits, entries * -(-bits // (PLAIN_PART_BITS * entries)))
 
 
-def _power_of_two(number: float, most: int) -> int:
-    return int(2 ** np.round(np.log2(np.clip(number, 1, most))))
-
-
 def plan(model: Model, structure: Structure, smooth: bool, states: int, width: int | None) -> Plan:
     slots, numbers = max(structure.sizes), max(model.dimension, sum(structure.decoder.point.sizes))
     score = BLACK_BOX_COST if model.traits.black_box else numbers
@@ -79,12 +81,14 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, width: i
         # Parts that were chosen before the others were known get a second turn.
         sweeps = 1 if structure.kind == "sum" else 2
         screen, cost = "utility", sweeps * slots * score
-    width = width or max(2, _power_of_two(ENCODING_WORK / cost, WIDEST))
-    seen = min(VISITS * max(slots, 32), PASSES * max(states, 1024))
-    training_width = _power_of_two(TRAINING_WORK / (seen * cost), min(width, 8 if screen == "slopes" else 2))
-    training_width = int(os.environ.get("TW", training_width))
-    seen = min(seen, TRAINING_WORK / (cost * training_width) / (8 if screen == "utility" else 1))
-    seen = float(os.environ.get("SEEN", seen))
+    cost, widest = cost * min(len(structure.sizes), SHARING), WIDTHS[screen]
+    width = width or int(np.clip(ENCODING_WORK / cost, 2, widest[1]))
+    # Where every entry is scored the parts are small, and they settle sooner.
+    work, seen = (
+        TRAINING_WORK / (8 if screen == "utility" else 1),
+        min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
+    )
+    training_width = min(width, int(np.clip(work / (seen * cost), 2, widest[0])))
+    steps = min(seen, work / (cost * training_width)) / min(BATCH, states) / ROUNDS
     seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
-    steps = max(2, round(seen / min(BATCH, states) / ROUNDS))
-    return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), steps)
+    return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))

@@ -229,5 +229,7 @@ def etype_ii(
     if subbands > MOST_SUBBANDS:
         raise ValueError(f"etype_ii takes at most {MOST_SUBBANDS} subbands, got {subbands}")
     if not 0 < scheme.choices[1] <= 2**20:
-        raise ValueError(f"a panel of {columns} × {rows} has {scheme.choices[1]} ways to pick {beams} beams: take fewer")
+        raise ValueError(
+            f"a panel of {columns} × {rows} has {scheme.choices[1]} ways to pick {beams} beams: take fewer"
+        )
     return _standard(scheme)
