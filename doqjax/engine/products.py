@@ -17,7 +17,11 @@ CANCELLED = 1e-4
 
 
 def products(a: OfDecisions, b: OfStates) -> OfPairs:
-    return jnp.moveaxis(lax.dot_general(a, b, (((3,), (1,)), ((1,), (0,))), precision="highest"), 0, 1)
+    (slots, batch, rows, terms), states = a.shape, b.shape[2:]
+    # As plain matrices, since a CPU takes many small products where an operand has further axes.
+    a, b = a.swapaxes(0, 1).reshape(batch, slots * rows, terms), b.reshape(batch, terms, -1)
+    result = jnp.matmul(*((a[0], b[0]) if batch == 1 else (a, b)), precision="highest")
+    return result.reshape(batch, slots, rows, *states).swapaxes(0, 1)
 
 
 def _centred(a: OfDecisions, b: OfStates) -> tuple[OfDecisions, OfStates]:

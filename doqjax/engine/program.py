@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from doqjax.engine import jaxprs
-from doqjax.engine.determinants import is_slogdet
+from doqjax.engine.determinants import is_tiny_slogdet, slogdet
 from doqjax.engine.slopes import with_finite_slopes
 from doqjax.trees import Tree, pytree, static, working_dtype
 
@@ -62,7 +63,7 @@ def _custom_rule(equation: JaxprEqn) -> Iterator[Any]:
     if not equation.primitive.name.startswith("custom_") or not jaxprs.called(equation):
         return
     source = jaxprs.called(equation).jaxpr.debug_info.func_src_info or ""
-    if any(package in source.replace("\\", "/") for package in ("/jax/_src/", "/doqjax/spaces/")):
+    if any(package in source.replace("\\", "/") for package in ("/jax/_src/", "/doqjax/spaces/", "/doqjax/engine/")):
         return
     fixed = equation.params.get("num_consts", 0)
 
@@ -135,7 +136,9 @@ def _flattened(closed: Any, numbers: list[float], packed: Any, *inputs: Any) -> 
         return jax.lax.index_in_dim(packed, len(numbers) - 1, keepdims=False)
 
     def apply(equation: JaxprEqn, *operands: Any) -> Any:
-        if equation.primitive.name == "jit" and not is_slogdet(equation):
+        if equation.primitive.name == "jit" and is_tiny_slogdet(equation):
+            return slogdet(*(jnp.asarray(x, equation.outvars[0].aval.dtype) for x in operands))
+        if equation.primitive.name == "jit":
             return run(equation.params["jaxpr"], *operands)
         return jaxprs.bind(equation, *(hoisted(equation, *each) for each in enumerate(operands)))
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from doqjax.engine import determinants, jaxprs
+from doqjax.engine import jaxprs
 from doqjax.engine.jaxprs import bind
 from doqjax.engine.logarithms import sum_of_logs
 from doqjax.trees import Tree
@@ -189,16 +189,18 @@ def _folded(value: _Value, axes: Sequence[int]) -> Any:
     merges = name in ("log", "log1p") and x.dtype == np.float32
     x = value.origin[1].whole() if merges else x
     axis = max(axes, key=x.shape.__getitem__)
-    parts = jnp.split(x, max(k for k in range(1, LARGEST + 1) if x.shape[axis] % k == 0), axis)
-    return jnp.sum(sum_of_logs(parts, name == "log1p") if merges else functools.reduce(lax.add, parts), axes)
+    # Where no number of slices divides the axis, the entries that are left over are summed apart.
+    slices = min(range(1, min(LARGEST, x.shape[axis]) + 1), key=lambda k: sum(divmod(x.shape[axis], k)) + k / 4)
+    even, rest = jnp.split(x, [x.shape[axis] // slices * slices], axis)
+    groups = [jnp.split(even, slices, axis), *([jnp.split(rest, rest.shape[axis], axis)] if rest.size else [])]
+    sums = [sum_of_logs(parts, name == "log1p") if merges else functools.reduce(lax.add, parts) for parts in groups]
+    return functools.reduce(lax.add, [jnp.sum(each, axes) for each in sums])
 
 
 def _apply(equation: JaxprEqn, *operands: _Value) -> Any:
     name, several = equation.primitive.name, equation.primitive.multiple_results
     avals: list[Any] = [atom.aval for atom in [*equation.invars, *equation.outvars]]
     if inner := jaxprs.called(equation):
-        if determinants.is_slogdet(equation) and avals[0].ndim == 2 and avals[0].shape[0] <= determinants.LARGEST:
-            inner = jax.make_jaxpr(determinants.slogdet)(avals[0])
         return _run(inner, operands)
     small = all(0 < aval.size <= LARGEST and isinstance(aval.dtype, np.dtype) for aval in avals)
     if small and equation.outvars and (rule := _rule(equation)):

@@ -51,8 +51,9 @@ class Alternating:
 @compiled
 def _started(work: WorkingSet, state: State) -> State:
     # The working set is shuffled, so its first states are random ones.
-    first = jnp.arange(work.slots) % (len(work.optima) * work.width)
-    random = work.optima[first // work.width, :, first % work.width] / work.unit
+    blocks, _, width = work.optima.shape
+    first = jnp.arange(work.slots) % (blocks * width)
+    random = work.optima[first // width, :, first % width] / work.unit
     decisions = jnp.where(jnp.isnan(state.best.shares)[:, None], random, state.best.decisions)
     return replace(
         state, best=state.best._replace(decisions=decisions, shares=jnp.where(work.in_use, 1 / work.size, jnp.nan))

@@ -50,6 +50,7 @@ class Search:
     unit: Flat | None = None  # The scale of each coordinate.
     steps: Count = 0
     seed: Scalar = 0
+    searched: int | None = static(default=None)  # Only so many states of a block are searched and keep a decision.
 
     def is_exact(self, model: Model) -> bool:
         return self.kind != "numerical" or model.optimum_is == "value"
@@ -93,18 +94,20 @@ def solve(
     start = choose(
         model.pairs, search.anchors, prepared, jnp.where(jnp.arange(len(search.anchors)) < used, 0, jnp.nan), used=used
     )
+    cells, best, features = jax.tree.map(lambda leaf: leaf[..., : search.searched], (start.cells, start.best, features))
     score, with_gradient, project = in_units(model, search.unit, features)
-    z, best = spread(search.anchors, start.cells), jnp.where(start.cells < 0, jnp.nan, start.best)
+    z = spread(search.anchors, cells)
     z = (z if given is None else jnp.where(jnp.isnan(given), z, given)) / search.unit[:, None]
     if model.traits.differentiable:
         z, found = ascent.ascend(with_gradient, project, z, search.steps, thorough)
-        best = jnp.where(thorough, jnp.where(found > -jnp.inf, found, best), best)
+        best = jnp.where(found > -jnp.inf, found, best)
     elif given is not None:
         best = score(z)
     if not model.traits.smooth:
         z, best = ascent.wander_alone(score, project, (z, best), search.steps, search.seed, thorough)
     if model.optimum_is == "value":
         return Optima(prepared, z * search.unit[:, None], per_state(model.closed_form, block))
+    best = jnp.where(start.cells < 0, jnp.nan, start.best.at[: len(best)].set(best))
     return Optima(prepared, z * search.unit[:, None], best, start.best)
 
 
@@ -144,13 +147,13 @@ def exact_search(model: Model, members: Tree | None, given: bool) -> Search | No
 
 
 def numerical_search(
-    model: Model, blocks: Tree, seed: Scalar, *, starts: Array | None = None, steps: int = STEPS, anchors: int = ANCHORS
+    model: Model, blocks: Tree, seed: Scalar, *, starts: Array | None = None, steps: int = STEPS, anchors: int = ANCHORS, searched: int | None = None
 ) -> Search:
     """A search that starts from the optima of the first block's states, which in turn start from random decisions."""
     if model.traits.black_box:
         steps, anchors = BLACK_BOX_STEPS, BLACK_BOX_ANCHORS
     random, unit = random_decisions(model, blocks, seed, amount=anchors)
-    search = Search("numerical", random, unit, count(steps), seed)
+    search = Search("numerical", random, unit, count(steps), seed, searched)
     longer = search if hardware().accelerator else replace(search, steps=count(2 * steps))
     found = solve_blocks(model, longer, blocks, starts, first_blocks(1, length(blocks))).decisions
     # Every fourth anchor stays random, for states that are unlike any in the first block.

@@ -29,6 +29,8 @@ COPIES = 1 / 8
 """Places that are added for copies of the states that matter most."""
 QUICK_STEPS = 24
 """Steps of the search for each optimum where there are many states. The anchors are then optima already."""
+SEARCHED_NUMBERS, FEWEST_SEARCHED = 2**13, 144
+"""Where optima serve only as candidates, those of a block hold about so many numbers, but are no fewer than this."""
 PILOTS = 4
 """Decisions that every state is scored with, to find those that stand out."""
 
@@ -68,12 +70,16 @@ def prepare(
         )
         return in_blocks(jax.tree.map(lambda leaf: _lengthened(leaf, shape[0] * shape[1]), taken), shape)
 
+    # For the mean, U(g) only guides the choice of candidates, and those come from the first states of the first blocks.
+    guides = objective.kind == "mean" and shape[0] > 2 and search is None
+    searched = min(shape[1], max(FEWEST_SEARCHED, SEARCHED_NUMBERS // model.dimension)) if guides else shape[1]
+    enough_blocks = min(shape[0], max(2, 256 * min(slots, 128) // shape[1] // (1 + guides), 8 * slots // searched))
+
     def planned(blocks: Tree) -> Search:
         if shape[0] <= 2:
             return search or numerical_search(model, blocks, seed)
-        return search or numerical_search(
-            model, blocks, seed, steps=QUICK_STEPS, anchors=max(128, min(2 * slots, 1024))
-        )
+        anchors = int(np.clip(slots, 32, 256) if guides else np.clip(2 * slots, 128, 1024))
+        return search or numerical_search(model, blocks, seed, steps=QUICK_STEPS, anchors=anchors, searched=searched)
 
     if is_whole or model.traits.black_box:
         source.check()
@@ -91,9 +97,7 @@ def prepare(
     blocks = jax.device_put(blocks)
     search = planned(blocks)
 
-    # For the mean, U(g) only guides the choice of candidates, and those come from the first blocks.
-    enough_blocks = min(shape[0], max(2, 256 * min(slots, 128) // shape[1], 8 * slots // shape[1]))
-    thorough = enough_blocks if objective.kind == "mean" else shape[0]
+    thorough = enough_blocks if guides else shape[0]
     stands_in = anchored and not search.is_exact(model)
     effort = first_blocks(shape[0], shape[0])._replace(thorough=np.int32(0 if stands_in else thorough))
     # A large working set keeps only the optima that serve as candidates, unless derivatives could need them.

@@ -87,10 +87,11 @@ def _candidates(work: WorkingSet, floors: Array, seeding: Seeding, amount: int, 
     """The optima of states drawn in proportion to their regret, one from each part of a random block."""
     index = lax.rem((seed >> 1).astype(int), jnp.minimum(seeding.blocks, work.solved).astype(int))
     weights, floor, optima = pick((work.weights, floors, work.optima), index)
+    width = optima.shape[1]
     # The largest of weight / Exp(1) is a draw in proportion to the weights.
-    draws = weights * jnp.maximum(-floor, 1e-20) / -jnp.log(noise.uniform(seed, (work.width,)))
-    parts = jnp.pad(draws, (0, -work.width % amount)).reshape(-1, amount)
-    candidates = jnp.take(optima, (parts.argmax(0) * amount + np.arange(amount)) % work.width, axis=1, mode="clip").T
+    draws = (weights * jnp.maximum(-floor, 1e-20))[:width] / -jnp.log(noise.uniform(seed, (width,)))
+    parts = jnp.pad(draws, (0, -width % amount)).reshape(-1, amount)
+    candidates = jnp.take(optima, (parts.argmax(0) * amount + np.arange(amount)) % width, axis=1, mode="clip").T
     if work.extras is not None:
         extras = jnp.take(
             work.extras, noise.bits(noise.mix(seed, 2), (amount,)) % len(work.extras), axis=0, mode="clip"

@@ -114,9 +114,10 @@ class Plan:
         They undo what the search fitted to its sample, and so may look worse on it.
         """
         # Crowded cells in many dimensions settle slowly.
-        wanted = (60 + 8 * min(self.size, 32)) * np.clip(self.size * self.dimension / 100 - 1.6, 1, 3.3)
+        crowding = np.clip(self.size * self.dimension / 230 - 1.1, 0, 1)
+        wanted = (60 + 8 * min(self.size, 32)) * (1 + 2.3 * crowding)
         steps = min(wanted, self._soft_states / (self._batch * self.width)) * self._longer
-        move = Move(soft_steps=int(steps), heat=HEAT, pace=PACE)
+        move = Move(soft_steps=int(steps), heat=HEAT * crowding, pace=PACE)
         return self._stage([move], Terms(slack=0.25 * self.dearness), hard=self._hard(1, self._sample, 0))
 
     def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008

@@ -25,7 +25,7 @@ class WorkingSet:
     objective: Objective
     rows: Row
     weights: Float[Array, "blocks states"]
-    optima: Float[Array, "blocks dim states"]  # Each state's best decision, in its own units.
+    optima: Float[Array, "blocks dim states"]  # The best decisions of at least the first states, in their own units.
     solved: Scalar  # The blocks whose optima were searched for in earnest.
     search: Search
     extras: Rows | None  # Further candidates in their own units, where the states' optima are not enough.
@@ -93,11 +93,10 @@ def calibrate(
     extras: Rows | None,
 ) -> tuple[dict[str, Any], Census]:
     """The fields of a working set that follow from its optima. Scales come from giving a state another's optimum."""
-    own, best = pick((optima.decisions, optima.best), 0)
-    features = (
-        per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
-    )
-    other, share = jnp.roll(own, 1, -1), weights[0] / weights[0].sum()
+    own, searched = optima.decisions[0], optima.decisions.shape[-1]
+    features = per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
+    features, best, share = jax.tree.map(lambda leaf: leaf[..., :searched], (features, optima.best[0], weights[0]))
+    other, share = jnp.roll(own, 1, -1), share / share.sum()
     if extras is not None:
         other = jnp.where(np.arange(len(best)) % 2, other, extras.T[:, np.arange(len(best)) % len(extras)])
 
@@ -124,8 +123,9 @@ def calibrate(
         typical = jnp.where(gap > 1e-6 * level, gap, jnp.where(level > 0, level, 1))
     objective, bests = replace(objective, unit=typical), optima.best
     if optima.start is not None:
-        # The blocks that were not searched fall short by about what the search gained on the first.
-        bests += jnp.where(jnp.arange(len(weights)) < effort.thorough, 0, mean(best - optima.start[0]))[:, None]
+        # The states that were not searched fall short by about what the search gained on the first.
+        is_searched = (jnp.arange(len(weights)) < effort.thorough)[:, None] & (np.arange(weights.shape[1]) < searched)
+        bests += jnp.where(is_searched, 0, mean(best - optima.start[0, :searched]))
     rows = objective.row(model, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 1, -1), blocks), (), bests)
 
     undefined = ~(optima.best < jnp.inf) | ((optima.best == -jnp.inf) & (not model.traits.log))

@@ -41,8 +41,11 @@ def _fill(x: Vector, total: Number) -> Vector:
     """max(x − level, 0), at the level where it sums to `total`."""
     x = jnp.maximum(x - lax.stop_gradient(x.max()), -2 * total)
     if len(x) <= _ALL_PAIRS:
-        above = (x >= x[:, None]).astype(x.dtype)
-        return jnp.maximum(x - ((times(above, x) - total) / above.sum(1)).max(), 0)
+        # The k largest entries sum to the least of k·xⱼ + Σ max(x − xⱼ, 0). Comparing entries would be unsafe:
+        # XLA may compute x twice with different rounding, and then count an entry that it did not add.
+        excess = jnp.maximum(x - x[:, None], 0).sum(1) - total
+        levels = (x + excess * (1 / np.arange(1, len(x) + 1, dtype=x.dtype))[:, None]).min(1)
+        return jnp.maximum(x - levels.max(), 0)
     fixed, wanted = lax.stop_gradient((x, total))
 
     def newton(_: Array, level: Number) -> Number:
