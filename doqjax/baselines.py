@@ -28,7 +28,16 @@ __all__ = ["best_decisions", "kmeans", "random"]
 
 
 def best_decisions(problem: Problem, states: Tree) -> Tree:
-    """x*(g) of eq. 2 for each state on axis 0: what unlimited feedback would decide."""
+    """x*(g) of eq. 2 for each state on axis 0: what unlimited feedback would decide.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0.
+
+    Example:
+        >>> doq.baselines.best_decisions(problem, states).shape
+        (2000, 2)
+    """
     source = States(problem, states)
     model, found = model_of(problem, source.given), []
     source.layout = model.state
@@ -47,7 +56,20 @@ def best_decisions(problem: Problem, states: Tree) -> Tree:
 def random(
     problem: Problem, states: Tree, size: int, *, weights: Any = None, optima: Tree = None, key: Array | None = None
 ) -> Quantizer:
-    """The best decisions of `size` random states."""
+    """The best decisions of `size` random states.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0.
+        size: The number of decisions, M.
+        weights: Shape (n,): how much each state counts.
+        optima: Each state's best decision, row by row.
+        key: A JAX key. None means a fixed one.
+
+    Example:
+        >>> len(doq.baselines.random(problem, states, 4))
+        4
+    """
     with reporting(problem):
         method = Alternating(working_set=max(4096, size))
         task = Task(problem, states, size, key=key, weights=weights, optima=optima, method=method)
@@ -69,6 +91,19 @@ def kmeans(
 
     `decision="centroid"` takes the best decision for each centroid (eqs. 4 to 6), and `"cell"` the best for
     each cell's states under `objective`.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0.
+        size: The number of cells, M.
+        decision: "centroid" or "cell".
+        objective: As in `design`.
+        weights: Shape (n,): how much each state counts.
+        observations: What the sender sees in place of the states, row by row.
+        key: A JAX key. None means a fixed one.
+
+    Example:
+        >>> report = doq.evaluate(doq.baselines.kmeans(problem, states, 4, decision="cell"), test)
     """
     if decision not in ("centroid", "cell"):
         raise ValueError(f'decision must be "centroid" or "cell", got {decision!r}')

@@ -26,6 +26,9 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> str | None:
 
     Returns:
         The folder that JAX uses, or None if the cache is disabled or there is no private place to write it.
+
+    Example:
+        >>> folder = doq.use_cache()  # doctest: +SKIP
     """
     if folder is not None and not (isinstance(folder, str | os.PathLike) and os.fspath(folder)):
         raise ValueError(f"folder must be a path or None, got {folder!r}")

@@ -58,6 +58,10 @@ def design(
         max_entropy: A limit on the entropy of the index, in bits.
         constraint: `(cost, limit)` keeps the mean of `cost(x, g)` within `limit`. A `Limit` or a list will do too.
         observations: What the sender sees in place of the states, row by row. `encode` then takes these.
+
+    Example:
+        >>> doq.design(problem, states, 4, objective="relative").decisions.shape
+        (4, 2)
     """
     options = {"bits": bits, "senders": senders, "key": key, "objective": objective, "weights": weights, "init": init}
     options |= {"method": method, "optima": optima, "link": link, "max_entropy": max_entropy, "constraint": constraint}
@@ -96,6 +100,20 @@ class Solver:
     """`design` as an `init`/`update` pair, for those who own the loop. It takes `design`'s arguments.
 
     The state is a pytree of arrays. With a solver built from the same arguments, a saved state resumes.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0.
+        size: As in `design`.
+        **options: Any other argument of `design`.
+
+    Example:
+        >>> solver = doq.Solver(problem, states, 4)
+        >>> state = solver.init()
+        >>> while not state.done:
+        ...     state = solver.update(state)
+        >>> len(solver.quantizer(state))
+        4
     """
 
     def __init__(self, problem: Problem, states: Tree, size: Any = None, **options: Any) -> None:

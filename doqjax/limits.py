@@ -23,6 +23,11 @@ class Limit:
         cost: `cost(x, g)`, a JAX function of one decision and one state that returns a number.
         limit: The most that the mean cost may be.
         per_index: Limit the mean over the states that send each index, and not only the mean over all.
+
+    Example:
+        >>> frugal = doq.design(problem, states, 4, constraint=doq.Limit(lambda power, gain: power.sum(), 3.0))
+        >>> round(float(doq.evaluate(frugal, states).constraint), 1)
+        3.0
     """
 
     cost: Callable[[Tree, Tree], Array]

@@ -70,6 +70,13 @@ class Problem:
         black_box: Whether `utility` is plain NumPy or Python code, which JAX cannot trace.
         state_shape: The shape of one state, where there is only one that fits.
         labels: Names for the plots' axes, under "state" and "decision": one name, or a tuple with one for each entry.
+
+    Example:
+        >>> def rate(power, gain, noise):
+        ...     return jnp.log1p(power * gain / noise).sum()
+        >>> mine = doq.Problem(rate, doq.spaces.Budget(2, total=5.0), params={"noise": 1.0})
+        >>> mine.replace(noise=0.5)
+        Problem(rate, noise=0.5)
     """
 
     definition: Definition = static()

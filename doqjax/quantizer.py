@@ -43,6 +43,13 @@ class Quantizer:
         problem: The problem, or None for a quantizer loaded without its utility.
         decisions: An array or pytree with M rows.
         info: How the design went, or None for a codebook from elsewhere.
+
+    Example:
+        >>> powers = doq.Quantizer(problem, [[5, 0], [0, 5]])
+        >>> powers.encode([[2.0, 0.1], [0.1, 2.0]]).tolist()
+        [0, 1]
+        >>> powers(test).shape
+        (2000, 2)
     """
 
     problem: Problem | None

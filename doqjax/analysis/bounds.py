@@ -39,6 +39,20 @@ def lower_bound(
 
     This is the Lagrangian relaxation of facility location. Every iterate is a valid bound, so fewer `steps`
     only make it looser.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0.
+        size: The number of decisions, M.
+        candidates: The decisions to choose from, stacked on axis 0.
+        objective: As in `design`.
+        weights: Shape (n,): how much each state counts.
+        steps: How many times to tighten the bound.
+
+    Example:
+        >>> bound = doq.lower_bound(problem, states, 2, candidates=quantizer.decisions)
+        >>> bool(bound > doq.evaluate(quantizer, states).mean_regret)  # Two of them lose more than all three.
+        True
     """
     members = problem.members if candidates is None else problem.restrict(candidates).members
     if members is None or callable(states):

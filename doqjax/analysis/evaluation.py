@@ -59,6 +59,11 @@ def evaluate(
         observations: What the encoder sees in place of the states, row by row.
         senders: What each of several senders sees, row by row.
         optima: Each state's best decision, row by row, from any solver that you have.
+
+    Example:
+        >>> report = doq.evaluate(quantizer, test, metrics={"power": lambda power, gain: power.sum()})
+        >>> bool(report.relative_loss < 0.01), float(report.metrics["power"])
+        (True, 5.0)
     """
     scored, shared = (
         problem or quantizer.problem,

@@ -12,7 +12,16 @@ from doqjax.trees import is_concrete
 
 
 def binary_symmetric(size: int, error: Any) -> Float[Array, "size size"]:
-    """The `link` matrix for `size` indices sent as bits, each flipped with probability `error`."""
+    """The `link` matrix for `size` indices sent as bits, each flipped with probability `error`.
+
+    Args:
+        size: A power of two.
+        error: From 0 to 1.
+
+    Example:
+        >>> doq.channels.binary_symmetric(2, 0.25).tolist()
+        [[0.75, 0.25], [0.25, 0.75]]
+    """
     bits = check_count("size", size).bit_length() - 1
     if size != 2**bits:
         raise ValueError(f"a binary link carries a power of two of indices, got {size}")

@@ -72,6 +72,8 @@ def with_own(a: OfDecisions, b: OfStates, cells: Cells, distance: bool) -> Float
         if hardware().accelerator
         else a.at[cells].get(mode="clip", wrap_negative_indices=False)
     )
+    if b.shape[2] > 1 and not distance:
+        return jnp.einsum("nbrt,nbtc->brcn", own, jnp.moveaxis(b, -1, 0))
     own, b = own[:, :, :, None], b.transpose(3, 0, 2, 1)[:, :, None]
     # As a product with ones, since a CPU is slow both to sum a short axis and to take many tiny products.
     return jnp.moveaxis(((own - b) ** 2 if distance else own * b) @ jnp.ones(a.shape[-1], a.dtype), 0, -1)

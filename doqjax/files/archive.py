@@ -28,7 +28,15 @@ _FAMILIES = {"parts": "doqjax.parts", "team": "doqjax.teams", "standard": "doqja
 
 
 def save(quantizer: Quantizer, path: PathLike) -> None:
-    """Write a quantizer to an .npz file. An existing file is replaced only once the new one is whole."""
+    """Write a quantizer to an .npz file. An existing file is replaced only once the new one is whole.
+
+    Args:
+        quantizer: What to write.
+        path: The file.
+
+    Example:
+        >>> doq.save(quantizer, "book.npz")
+    """
     if not isinstance(quantizer, Quantizer):
         raise ValueError(f"save takes a quantizer and then a path, got {quantizer!r} first")
     arrays: dict[str, Any] = {}
@@ -106,6 +114,11 @@ def load(
         module: Your own flax module.
         cost: The cost of a `constraint`, if it depends on the state. Several such costs go in a list, in order.
         rule: The `codes.Rule` that it was designed with.
+
+    Example:
+        >>> doq.save(quantizer, "book.npz")
+        >>> len(doq.load("book.npz"))
+        3
     """
     try:
         with open_npz(path) as archive:

@@ -48,6 +48,11 @@ def read_states(
         decimal: A table's decimal mark, "." or ",". The other one then separates thousands.
         date_order: How to read dates such as 01/02/03: "dmy", "mdy" or "ymd".
         sheet: Which sheet of a workbook to read.
+
+    Example:
+        >>> np.save("gains.npy", states.T)
+        >>> doq.read_states("gains.npy", sample_axis=1).shape
+        (2000, 2)
     """
     name, series = Path(path).name.lower(), None
     if not name.endswith(TABLES + ARRAYS):

@@ -46,6 +46,11 @@ def learn(
             the number of inputs. It receives scaled real numbers. An NNX module is copied, and never changed.
         key: A JAX key. None means a fixed one.
         trainer: `networks.Adam()` or `networks.LevenbergMarquardt()`.
+
+    Example:
+        >>> learned = doq.learn(quantizer, states, trainer=doq.networks.Adam(max_steps=300))
+        >>> learned.encode(test).shape
+        (2000,)
     """
     if labels is not None and utilities is not None:
         raise ValueError("give labels or utilities, not both")

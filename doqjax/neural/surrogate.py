@@ -29,6 +29,19 @@ def fit_utility(
 
     The three arrays match row by row. The fit is only good where the logs have decisions, so they should
     cover `space`.
+
+    Args:
+        decisions: The decision that was taken in each row, on axis 0.
+        states: The state of each row.
+        utilities: Shape (n,): what each row earned.
+        space: The decisions that are allowed.
+        key: A JAX key. None means a fixed one.
+        trainer: One of the trainers in `doqjax.networks`.
+
+    Example:
+        >>> powers = jax.random.uniform(key, (2000, 2), maxval=2.5)
+        >>> earned = jnp.log1p(powers * states).sum(1)
+        >>> fitted = doq.fit_utility(powers, states, earned, problem.space, trainer=doq.networks.Adam(max_steps=300))
     """
     columns = {"decisions": decisions, "states": states, "utilities": utilities}
     logs = {name: States(None, column, name=name) for name, column in columns.items()}

@@ -9,7 +9,14 @@ from doqjax.spaces import Reals, power
 
 @built_in
 def squared_error(dim: int) -> Problem:
-    """u = −‖x − g‖², which makes `design` k-means. Decisions are complex if the states are."""
+    """u = −‖x − g‖², which makes `design` k-means. Decisions are complex if the states are.
+
+    Args:
+        dim: States and decisions have shape (dim,).
+
+    Example:
+        >>> centroids = doq.design(doq.problems.squared_error(2), states, 4).decisions
+    """
     # Not expanded into a matrix product, which would cancel where states lie far from the origin.
     return Problem(
         lambda x, g: -power(x - g).sum(),

@@ -17,6 +17,15 @@ def load_scheduling(slots: int, *, energy: Any, norm: float, upper: Any = None) 
 
     `norm` is at least 1, and `inf` gives the peak load. `upper` is a charger's limit, one number or one for
     each slot, with 0 where the vehicle is unplugged.
+
+    Args:
+        slots: A fixed load g and a schedule x both have shape (slots,).
+        energy: The sum of a schedule.
+        norm: The exponent of the norm.
+        upper: The most in a slot.
+
+    Example:
+        >>> problem = doq.problems.load_scheduling(48, energy=20, norm=20)
     """
     if not is_concrete(norm) or not norm >= 1:
         raise ValueError(f"norm must be a fixed number of at least 1, got {norm}")

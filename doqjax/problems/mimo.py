@@ -59,6 +59,18 @@ def mimo_ee(
     """Energy efficiency rate · log₂|I + H Q Hᴴ / noise| / (tr Q + circuit_power) (eq. 27).
 
     A decision is the diagonal of Q, a vector of antenna powers, or with `full` the whole covariance.
+
+    Args:
+        rx: Receive antennas. A state H has shape (rx, tx).
+        tx: Transmit antennas.
+        noise: The noise power, in the units of the powers.
+        circuit_power: What the circuits draw.
+        max_power: The limit on tr Q.
+        rate: A factor on the utility, such as the bandwidth.
+        full: Decide a matrix of shape (tx, tx), and not its diagonal of shape (tx,).
+
+    Example:
+        >>> problem = doq.problems.mimo_ee(rx=2, tx=3, noise=5, circuit_power=10, max_power=10)
     """
     # For diagonal Q the determinant is linear in the minors of HᴴH, which depend on the state alone.
     by_minors = not full and math.comb(rx + tx, tx) <= 70
@@ -88,7 +100,16 @@ def mimo_ee(
 
 
 def equal_gain(tx: int, total: float) -> np.ndarray:
-    """The 2**tx − 1 ways to share `total` equally among some of the antennas (eq. 28), fewest first."""
+    """The 2**tx − 1 ways to share `total` equally among some of the antennas (eq. 28), fewest first.
+
+    Args:
+        tx: Transmit antennas. The result has shape (2**tx − 1, tx).
+        total: The power to share.
+
+    Example:
+        >>> doq.problems.equal_gain(2, 10).tolist()
+        [[10.0, 0.0], [0.0, 10.0], [5.0, 5.0]]
+    """
     if check_count("tx", tx) > 20:
         raise ValueError(f"equal_gain lists every subset, and takes at most 20 antennas; got {tx}")
     masks = np.arange(1, 2**tx)
@@ -115,7 +136,15 @@ def _top_eigenvector(matrix: Array) -> Array:
 
 @built_in
 def beamforming(*, tx: int, rx: int | None = None) -> Problem:
-    """The received power ‖Hw‖² over complex unit vectors w. A state is (rx, tx), or (tx,) without `rx`."""
+    """The received power ‖Hw‖² over complex unit vectors w. A state is (rx, tx), or (tx,) without `rx`.
+
+    Args:
+        tx: Transmit antennas. A decision has shape (tx,).
+        rx: Receive antennas.
+
+    Example:
+        >>> problem, states = doq.problems.beamforming(tx=4), doq.channels.rayleigh(key, (1000, 4))
+    """
     by_gram = tx <= min(8, 4 * (rx or 1))  # Then wᴴ(HᴴH)w takes the fewer operations.
 
     def features(h: Array) -> Array:

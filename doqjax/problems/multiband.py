@@ -30,6 +30,15 @@ def multiband_ee(bands: int, *, noise: Any, max_power: Any, c: Any = 1.0) -> Pro
     """Energy efficiency Σ exp(−c / SNRᵢ) / Σ pᵢ with SNRᵢ = pᵢ gᵢ / noise (eqs. 17 and 18).
 
     `max_power` bounds the sum of the powers. `noise` may differ by band.
+
+    Args:
+        bands: A state's linear gains and a decision's powers both have shape (bands,).
+        noise: The noise power, in the units of the powers.
+        max_power: The limit on the total power.
+        c: The constant in a packet's chance of success, exp(−c / SNR).
+
+    Example:
+        >>> problem = doq.problems.multiband_ee(2, noise=1.0, max_power=5.0)
     """
 
     def features(g: Array, noise: Array, c: Array) -> tuple[Array, Array]:
@@ -64,7 +73,16 @@ def multiband_ee(bands: int, *, noise: Any, max_power: Any, c: Any = 1.0) -> Pro
 
 @built_in
 def sum_rate(bands: int, *, noise: Any, max_power: Any) -> Problem:
-    """Σ ln(1 + pᵢ gᵢ / noise) in nats (eq. 31). The optimum is water-filling."""
+    """Σ ln(1 + pᵢ gᵢ / noise) in nats (eq. 31). The optimum is water-filling.
+
+    Args:
+        bands: A state's linear gains and a decision's powers both have shape (bands,).
+        noise: The noise power, in the units of the powers.
+        max_power: The limit on the total power.
+
+    Example:
+        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
+    """
     return Problem(
         lambda p, snr_per_power: jnp.log1p(p * snr_per_power).sum(),
         lambda max_power: Budget(bands, max_power),
@@ -81,6 +99,15 @@ def thresholds(powers: Any, *, noise: float, c: float = 1.0) -> np.ndarray:
     """The gains at which one band's energy efficiency changes power (Lemma 1 and Proposition 2).
 
     Entry i lies between the i-th and the next smallest power. Above it the lower power wins.
+
+    Args:
+        powers: Shape (M,). The result has shape (M − 1,).
+        noise: The noise power, in the units of the powers.
+        c: As in `multiband_ee`.
+
+    Example:
+        >>> doq.problems.thresholds([2, 3], noise=10).round(2).tolist()
+        [4.11]
     """
     check_all_positive(powers=powers, noise=noise, c=c)
     levels = np.unique(np.asarray(powers, float))

@@ -29,6 +29,9 @@ class Alternating:
         max_steps: T, the most iterations.
         learned: Take the cells from a learned map, as section III-B proposes, and return that map.
         working_set: The most states to design on.
+
+    Example:
+        >>> published = doq.design(problem, states, 4, method=doq.methods.Alternating(max_steps=20))
     """
 
     tolerance: float = 1e-6

@@ -29,6 +29,9 @@ class Annealing:
         max_steps: The most gradient steps in all.
         tolerance: The last steps stop when they gain less than this share of the loss.
         working_set: The most states to design on. The default grows with the size, up to 2**20.
+
+    Example:
+        >>> careful = doq.design(problem, states, 4, method=doq.methods.Annealing(effort=3))
     """
 
     effort: float = 1.0

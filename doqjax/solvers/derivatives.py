@@ -22,6 +22,7 @@ from doqjax.trees import Tree
 
 LARGEST = 4096
 """The most real numbers in a codebook that can be differentiated."""
+TEMPERATURE, REACH = 0.15, 0.04
 
 
 class Inputs(NamedTuple):
@@ -50,9 +51,9 @@ def _attach_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _movement(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs, tangent: Inputs) -> Array:
     (size, dim), unit = decisions.shape, work.unit
     z = decisions / unit
-    reach = 0.04 * jnp.minimum(radius_of(work, z), 1)[:, None, None]
+    reach = REACH * jnp.minimum(radius_of(work, z), 1)[:, None, None]
     probes = reach * jnp.stack([jnp.eye(dim), -jnp.eye(dim)])[:, None]
-    temperature = jnp.maximum(0.15 * loss, 1e-12)
+    temperature = jnp.maximum(TEMPERATURE * loss, 1e-12)
     blocks = jnp.arange(min(work.blocks, max(4, 2**26 // (size * dim * dim * work.width))))
 
     def measure(z: Array, inputs: Inputs, index: Array) -> tuple[Array, Array, Array]:

@@ -33,6 +33,9 @@ class Selection:
     Attributes:
         effort: Scales what counts as cheap, and how often the swaps start again.
         working_set: The most states to design on.
+
+    Example:
+        >>> pair = doq.design(problem.restrict(quantizer.decisions), states, 2, method=doq.methods.Selection(effort=2))
     """
 
     effort: float = 1.0

@@ -39,7 +39,12 @@ def _project_eigenvalues_jvp(primals: tuple[Budget, Matrix], tangents: tuple[Bud
 
 @pytree
 class Covariance:
-    """Hermitian, positive semidefinite matrices of shape (dim, dim) with trace ≤ total."""
+    """Hermitian, positive semidefinite matrices of shape (dim, dim) with trace ≤ total.
+
+    Example:
+        >>> doq.spaces.Covariance(3, total=10.0).sample(key).shape
+        (3, 3)
+    """
 
     powers: Budget
 

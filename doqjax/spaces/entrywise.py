@@ -15,7 +15,11 @@ from doqjax.trees import as_numbers, is_concrete, pytree, static, working_dtype
 
 @pytree
 class Reals:
-    """Every array of this shape; of complex numbers with `dtype=complex`."""
+    """Every array of this shape; of complex numbers with `dtype=complex`.
+
+    Example:
+        >>> space = doq.spaces.Reals((2, 4), complex)
+    """
 
     shape: tuple[int, ...] = static()
     is_complex: bool = static()
@@ -34,7 +38,12 @@ class Reals:
 
 @pytree
 class Box:
-    """low ≤ x ≤ high, entry by entry. A decision has the shape that the two bounds broadcast to."""
+    """low ≤ x ≤ high, entry by entry. A decision has the shape that the two bounds broadcast to.
+
+    Example:
+        >>> doq.spaces.Box(0, [1, 2]).project(jnp.array([3.0, -1.0])).tolist()
+        [1.0, 0.0]
+    """
 
     low: Array
     high: Array
@@ -83,7 +92,11 @@ class Integers:
 
 @pytree
 class Phases:
-    """Complex entries of modulus 1. With `bits`, each is one of 2**bits evenly spaced phases."""
+    """Complex entries of modulus 1. With `bits`, each is one of 2**bits evenly spaced phases.
+
+    Example:
+        >>> shifters = doq.spaces.Phases(8, bits=2)
+    """
 
     shape: tuple[int, ...] = static()
     bits: int | None = static()

@@ -13,7 +13,11 @@ from doqjax.trees import as_arrays, as_numbers, describe, is_concrete, length, p
 
 @pytree
 class Finite:
-    """A given set of decisions, stacked on axis 0."""
+    """A given set of decisions, stacked on axis 0.
+
+    Example:
+        >>> on_or_off = doq.spaces.Finite([[5, 0], [0, 5]])
+    """
 
     decisions: Tree
 

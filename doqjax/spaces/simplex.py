@@ -142,7 +142,12 @@ class Simplex:
 
 @pytree
 class Budget(Simplex):
-    """x ≥ 0 with sum(x) ≤ total. `upper` caps each entry."""
+    """x ≥ 0 with sum(x) ≤ total. `upper` caps each entry.
+
+    Example:
+        >>> doq.spaces.Budget(2, total=5.0).project(jnp.array([4.0, 4.0])).tolist()
+        [2.5, 2.5]
+    """
 
     __init__ = Simplex.__init__
 
