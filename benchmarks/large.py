@@ -73,7 +73,9 @@ def line(*shape):
 
 
 def half_hours(seed, count):
-    return np.repeat(cases.loads(np.random.default_rng(seed), count), 2, 1) + 0.1 * np.random.default_rng(seed).random((count, 48))
+    return np.repeat(cases.loads(np.random.default_rng(seed), count), 2, 1) + 0.1 * np.random.default_rng(seed).random(
+        (count, 48)
+    )
 
 
 OTHERS = {

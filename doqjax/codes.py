@@ -33,10 +33,11 @@ class Code(Protocol):
 def slots_for(model: Model, size: int) -> int:
     """The slots for `size` decisions. Sizes with the same number of slots share compiled code.
 
-    Unused slots are free on the scalar path. In a matrix product, or without a gradient, they cost time.
+    Unused slots are free on the scalar path. In a matrix product, in a long projection or without a gradient,
+    they cost time.
     """
     octave = 1 << (size - 1).bit_length()
-    if model.traits.smooth and not model.factors:
+    if model.traits.smooth and not model.factors and model.programs["project"].graph.work < 1000:
         return max(32, octave)
     step = 1 if model.traits.black_box else max(8, octave // 8)
     return -(-size // step) * step

@@ -159,7 +159,8 @@ class Quantizer:
         if self.problem is None:
             raise ValueError("this quantizer was loaded without its utility: use load(path, problem=...)")
         kept = vars(self).setdefault("_traces", {})
-        model = self.traced if self.traced and _serves(self.traced.state, state) else kept.get(state)
+        model = self.traced if self.traced and _serves(self.traced.state, state) else None
+        model = model or kept.get(state) or kept.get(state.in_floats())
         if model is None:
             model = replace(self._trace(self.problem, state), numbers=[])
             if is_concrete(model):

@@ -183,7 +183,9 @@ def test_any_leading_axes(book):
     beams = doq.Quantizer(doq.problems.beamforming(tx=3, rx=2), np.eye(3))
     assert beams.encode([[0, 2j, 0], [1, 0, 0]]) == 1
     own = doq.Quantizer(doq.Problem(lambda x, g: jnp.log1p(x * g).sum(), doq.spaces.Budget(2, 5)), 5 * np.eye(2))
-    assert own.encode(states[0]).shape == () and own.encode(states).shape == (24,)
+    assert own.encode(states).shape == (24,) and own.encode(states[0]).shape == (2,)  # Axis 0 is the samples.
+    with pytest.raises(ValueError, match="state_shape"):
+        own.encode(states.reshape(4, 6, 2))
 
 
 def test_a_codebook_outside_the_space_is_pointed_out():

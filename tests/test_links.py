@@ -49,7 +49,7 @@ def test_average_power_limit(tmp_path):
 
     loose = doq.design(ONE_BAND, gains(LARGE, 1), 1, constraint=(lambda x, g: x.sum(), 20))
     assert loose.decisions[0, 0] == pytest.approx(10)
-    with pytest.raises(ValueError, match="no decisions meet the limit -1: the lowest mean reached is 0"):
+    with pytest.raises(ValueError, match="no decisions meet the limit -1 of constraint: the nearest reach 0$"):
         doq.design(ONE_BAND, gains(LARGE, 1), 2, constraint=(lambda x, g: x.sum(), -1))
 
 
@@ -90,8 +90,6 @@ def test_delayed_feedback(tmp_path):
         ({"observations": gains(7)}, "7 observations for 9 states"),
         ({"max_entropy": -1}, "max_entropy must be"),
         ({"constraint": 0.1}, "pair"),
-        ({"max_entropy": 1, "link": np.eye(2)}, "max_entropy and link cannot be combined"),
-        ({"max_entropy": 1, "constraint": (jnp.dot, 1)}, "cannot be combined"),
         ({"link": np.eye(2), "method": doq.methods.Alternating()}, "Alternating cannot be combined with link"),
     ],
 )

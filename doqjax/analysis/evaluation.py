@@ -106,7 +106,9 @@ def evaluate(
         search = exact_search(model, held(scored.members), given is not None)
         search = search or (Search("closed") if model.optimum_is else None)
         is_cheap = search and (search.anchors is None or length(search.anchors) <= max(2**28 // source.count, 1024))
-        scoring = Scoring(model, quantizer.code, channel, measures, search if is_cheap else None)
+        code = quantizer.code  # Padded, tables of many sizes share compiled code.
+        code = code.padded(max(32, len(code))) if isinstance(code, Table) and is_concrete(code) else code
+        scoring = Scoring(model, code, channel, measures, search if is_cheap else None)
         is_feasible = (quantizer.traced is not None and problem is None) or _is_feasible(model, quantizer)
         measurement = Measurement(quantizer, scoring, source, seen, given, is_feasible)
         measurement.run(search)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from doqjax.engine import jaxprs
 from doqjax.engine.layout import Layout
@@ -49,6 +49,7 @@ class _Value(NamedTuple):
     array: Any
     reads: int = 0  # A sum of _DECISION and _STATE.
     form: _Form | None = None
+    conjugate_of: "_Value | None" = None
 
 
 def _elementwise(equation: JaxprEqn, values: Sequence[_Value]) -> _Form | None:
@@ -67,6 +68,10 @@ def _elementwise(equation: JaxprEqn, values: Sequence[_Value]) -> _Form | None:
     if jaxprs.squares(equation) or (name == "mul" and first is second):
         is_real = first.array.dtype.kind == "f"
         return _Form("square", form.pairs) if form.kind in ("gap", "size") and is_real else None
+    if name == "mul" and form.kind == "gap" and (first.conjugate_of is second or second.conjugate_of is first):
+        return _Form("square", form.pairs)
+    if name == "real" and form.kind == "square":
+        return form
     if name == "add" and second.form and second.form.kind == form.kind and form.kind in ("product", "real", "square"):
         return _Form(form.kind, form.pairs + second.form.pairs)
     if form.kind == "gap":
@@ -140,7 +145,9 @@ class _Split:
     def __init__(self, score: Program, numbers: Tree, x: Tree, features: Tree, given: Tree = None) -> None:
         self.products: list[_Product] = []
         self.crossings: dict[int, list[Array]] = {_DECISION: [], _STATE: []}
-        self._given, self._crossed = given, {}
+        self._given = given
+        self._crossed: dict[int, tuple[Array, _Value]] = {}
+        self._repeats: dict[Any, tuple[Any, Sequence[_Value]]] = {}
         inputs = score.inputs((numbers, x, features))
         reads = [_DECISION] * len(jax.tree.leaves(x)) + [_STATE] * len(jax.tree.leaves(features))
         values = list(map(_Value, inputs, [0] * (len(inputs) - len(reads)) + reads))
@@ -165,6 +172,15 @@ class _Split:
         return self._given[0][len(self.products) - 1]
 
     def _apply(self, equation: JaxprEqn, *values: _Value) -> Any:
+        """An operation that is written twice gives one value, so that `(x - g) @ (x - g)` shows as a square."""
+        if any(jaxprs_in_params(equation.params)):
+            return self._result(equation, values)
+        key = (equation.primitive, str(equation.params), *map(id, values))
+        if key not in self._repeats:
+            self._repeats[key] = (self._result(equation, values), values)
+        return self._repeats[key][0]
+
+    def _result(self, equation: JaxprEqn, values: Sequence[_Value]) -> Any:
         reads = int(np.bitwise_or.reduce([0, *(value.reads for value in values)]))
         form = array = None
         if reads == _BOTH and jaxprs.is_inexact(equation.outvars[0]) and not equation.primitive.multiple_results:
@@ -173,14 +189,15 @@ class _Split:
             array = jaxprs.bind(equation, *(self._cross(v) if reads == _BOTH else v.array for v in values))
         if equation.primitive.multiple_results:
             return [_Value(part, reads) for part in array]
-        return _Value(array, reads, form)
+        return _Value(array, reads, form, values[0] if equation.primitive.name == "conj" else None)
 
     def _analyse(self, equation: JaxprEqn, values: Sequence[_Value]) -> tuple[_Form | None, Array | None]:
         """The form of an operation's result or, where it is a matrix product, the result itself."""
         name, first, second = equation.primitive.name, values[0], values[-1]
         form = first.form
         if name == "reduce_sum":
-            return None, form and _summed(form, equation.params["axes"], self._multiply)
+            total = form and _summed(form, equation.params["axes"], self._multiply)
+            return None, None if total is None else total.astype(first.array.dtype)
         if name in _RESHAPES:
             fits = form and all(side.shape == first.array.shape for pair in form.pairs for side in pair)
             return form.map(lambda side: jaxprs.bind(equation, side)) if form and fits else None, None

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from doqjax.engine import jaxprs
 from doqjax.engine.determinants import is_tiny_slogdet, slogdet
@@ -39,6 +39,22 @@ class Graph:
     def widest(self) -> int:
         """The size of the largest intermediate array."""
         return max((var.aval.size for e in jaxprs.equations(self.jaxpr) for var in e.outvars), default=1)
+
+    @functools.cached_property
+    def work(self) -> float:
+        """Roughly what one call costs, in units of a small utility's score."""
+        return _work(self.jaxpr)
+
+
+def _work(jaxpr: Jaxpr) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        size, name = max((var.aval.size for var in equation.outvars), default=0), equation.primitive.name
+        inner = sum(map(_work, jaxprs_in_params(equation.params))) * equation.params.get(
+            "length", 10 if name == "while" else 1
+        )
+        total += inner or (100 * size if name in ("eigh", "svd", "qr", "sort") else max(size, 4) / 4)
+    return total
 
 
 def _identity(jaxpr: Jaxpr, constants: Any = ()) -> Iterator[Any]:

@@ -50,8 +50,9 @@ class Annealing:
     def plan(self, work: WorkingSet) -> Plan:
         model, linked = work.model, work.objective.link.matrix is not None
         return Plan(
-            work.size, work.slots, work.blocks, work.width, model.dimension, model.effort, model.traits.smooth,
-            model.traits.black_box, linked, hardware(), self.effort, self.tolerance, self.max_steps, working_dtype(),
+            work.size, work.slots, work.blocks, work.width, model.dimension, model.effort,
+            model.programs["project"].graph.work, model.traits.smooth, model.traits.black_box, linked, hardware(),
+            self.effort, self.tolerance, self.max_steps, working_dtype(),
         )  # fmt: skip
 
     def init(self, work: WorkingSet, start: Rows | None) -> State:

@@ -63,7 +63,9 @@ def learn(climb: Climb, gain: Each, gradient: Columns, reach: Scalar, least_gain
     inverse = jnp.where(bend > 0, dot(step, step) / bend, jnp.inf)
     least = 0.05 * steepness(step) / steepness(climb.gradient)  # A cliff must not stop the climb for good.
     rate = jnp.minimum(jnp.maximum(inverse, least), climb.rate * jnp.where(better, GROWTH, SHRINKAGE))
-    gradient = jnp.where(better, gradient, _along_kink(climb.gradient, gradient))
+    # On a smooth hill the gain is the mean of the two slopes, and a failure only shows that the step was too long.
+    kinked = abs(gain - (before + after) / 2) > 0.03 * abs(before - after)
+    gradient = jnp.where(better, gradient, jnp.where(kinked, _along_kink(climb.gradient, gradient), climb.gradient))
     point = jnp.where(better, climb.trial, climb.point)
     # A step that the projection undid was too short to reach another decision, so there the rate still grows.
     undone = (dot(step, step) == 0) & (steepness(climb.gradient) > 1e-30)
@@ -79,7 +81,7 @@ def _along_kink(here: Columns, there: Columns) -> Columns:
     """A failed trial may have crossed a kink. The shortest mix of the two sides' gradients runs along it."""
     scale = 1 / steepness(there - here)
     change = (there - here) * scale
-    mixed = there + jnp.clip(dot(there * scale, change) / (dot(change, change) + 1e-30), 0.3, 1) * (here - there)
+    mixed = there + jnp.clip(dot(there * scale, change) / (dot(change, change) + 1e-30), 0.3, 0.7) * (here - there)
     # Opposite gradients only show an overshoot, and their mix would not move at all.
     return jnp.where(steepness(mixed) > 0.05 * steepness(here), mixed, here)
 

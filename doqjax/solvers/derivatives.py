@@ -22,7 +22,10 @@ from doqjax.trees import Tree
 
 LARGEST = 4096
 """The most real numbers in a codebook that can be differentiated."""
-TEMPERATURE, REACH = 0.15, 0.04
+TEMPERATURE = 0.15
+"""How soft the cells are, as a share of the loss. Harder ones leave too few states on their edges."""
+REACH, KINKED_REACH = 0.04, 0.15
+"""Half a central difference, as a share of a decision's radius. It must span many states' kinks."""
 
 
 class Inputs(NamedTuple):
@@ -51,7 +54,7 @@ def _attach_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _movement(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs, tangent: Inputs) -> Array:
     (size, dim), unit = decisions.shape, work.unit
     z = decisions / unit
-    reach = REACH * jnp.minimum(radius_of(work, z), 1)[:, None, None]
+    reach = (KINKED_REACH if work.model.traits.kinked else REACH) * jnp.minimum(radius_of(work, z), 1)[:, None, None]
     probes = reach * jnp.stack([jnp.eye(dim), -jnp.eye(dim)])[:, None]
     temperature = jnp.maximum(TEMPERATURE * loss, 1e-12)
     blocks = jnp.arange(min(work.blocks, max(4, 2**26 // (size * dim * dim * work.width))))

@@ -147,7 +147,14 @@ def exact_search(model: Model, members: Tree | None, given: bool) -> Search | No
 
 
 def numerical_search(
-    model: Model, blocks: Tree, seed: Scalar, *, starts: Array | None = None, steps: int = STEPS, anchors: int = ANCHORS, searched: int | None = None
+    model: Model,
+    blocks: Tree,
+    seed: Scalar,
+    *,
+    starts: Array | None = None,
+    steps: int = STEPS,
+    anchors: int = ANCHORS,
+    searched: int | None = None,
 ) -> Search:
     """A search that starts from the optima of the first block's states, which in turn start from random decisions."""
     if model.traits.black_box:

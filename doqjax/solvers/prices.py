@@ -31,6 +31,7 @@ HALVINGS = 8
 class Found(NamedTuple):
     state: State
     worth: Array  # Before prices.
+    spent: Array
     excess: Array  # By how much each limit is broken, in units of how much its cost varies.
 
 
@@ -67,10 +68,10 @@ class Pricing:
         """The state that uses the limits up. It is an error if they are broken."""
         excess, limits = readable(haggle.found.excess), work.objective.limits
         if is_concrete(excess, limits, haggle.done) and haggle.done and excess.max() > 1e-6:
-            spent = excess * readable(haggle.scales) + np.array([limit.limit for limit in limits])
+            spent = readable(haggle.found.spent)
             named = [f"the limit {limit.limit:g} of {limit.name}" for limit in limits]
             raise ValueError(
-                f"no decisions meet {' and '.join(named)}: the nearest reach {' and '.join(f'{s:g}' for s in spent)}"
+                f"no decisions meet {' and '.join(named)}: the nearest reach {' and '.join(f'{s:.4g}' for s in spent)}"
             )
         return _use_up(work, haggle.found.state, haggle.scales)
 
@@ -78,7 +79,10 @@ class Pricing:
 @compiled
 def _first(work: WorkingSet, state: State) -> Haggle:
     scales = jnp.stack([_scale(work, limit) for limit in work.objective.limits])
-    ones, nothing = jnp.ones_like(scales), Found(state, jnp.array(-jnp.inf, float), jnp.full_like(scales, jnp.inf))
+    ones, nothing = (
+        jnp.ones_like(scales),
+        Found(state, jnp.array(-jnp.inf, float), scales, jnp.full_like(scales, jnp.inf)),
+    )
     return Haggle(nothing, state.start, MIDDLE * ones, RANGE * ones, scales, state.round, state.done)
 
 
@@ -146,7 +150,7 @@ def _measure(work: WorkingSet, state: State, scales: Array) -> Found:
         (costs.pop(0) if limit.cost else 0) + (limit.index_costs(sent) * sent).sum() / sent.sum() for limit in limits
     ]
     return Found(
-        state, worth, jnp.stack([cost - limit.limit for cost, limit in zip(spent, limits, strict=True)]) / scales
+        state, worth, jnp.stack(spent), (jnp.stack(spent) - jnp.stack([limit.limit for limit in limits])) / scales
     )
 
 

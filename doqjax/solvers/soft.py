@@ -71,11 +71,14 @@ def anneal(
         sums = totals(work, decisions, tolls_of(work, shares), soft.blocks, first=index * soft.blocks, blur=errors)
         rate = (PROBE * radius / ascent.steepness(sums.gradient.T))[:, None]
         allowed = (
-            (work.project(decisions + rate * sums.gradient) - decisions) / rate * radius[:, None] / sums.mass.max()
+            (work.project(decisions + rate * sums.gradient) - decisions)
+            / rate
+            * radius[:, None]
+            / (sums.mass.max() + 1e-30)
         )
         updates, state = optimizer.update(-jnp.clip(allowed, -1e15, 1e15), state, decisions)
         if work.objective.limits:
-            shares = optax.incremental_update(sums.sent / sums.sent.sum(), shares, 1 - MEMORY)
+            shares = optax.incremental_update(sums.sent / (sums.sent.sum() + 1e-30), shares, 1 - MEMORY)
         return work.project(decisions + updates * (reach * left)[:, None]), shares, state
 
     first = (draft.decisions, draft.shares, optimizer.init(draft.decisions))

@@ -62,6 +62,7 @@ class Plan:
     width: int
     dimension: int
     cost: float  # Of one score, in units of a small utility's.
+    projection: float  # The cost of projecting one decision.
     smooth: bool
     black_box: bool
     linked: bool
@@ -88,7 +89,7 @@ class Plan:
         """Move the decisions that are missed least to where they gain most, for as long as that pays."""
         moves = [Move(relocated=1 + index % (1 + self.size // 64), luck=0.2) for index in range(MOVES)]
         # With many decisions the sample has few states for each, and small gains would only fit their noise.
-        gain, patience = 0.25 / min(self.size, 128), max(2, round(8 / self.dearness))
+        gain, patience = 0.25 / min(self.size, 128), max(2, round(np.clip(self.size / 2, 8, 16) / self.dearness**2))
         terms = Terms(rounds=min(max(3, self.size), rounds) * self._longer, gain=gain, patience=patience)
         hard = self._hard(21, self._sample, 0.05 / min(self.size, 64))._replace(chase=0.1, stalls=2)
         return self._stage(moves, terms, hard=hard, judges=self._sample, rivals=True)
@@ -102,7 +103,7 @@ class Plan:
         ]
         moves += [Move(soft_steps=3, heat=heat / 4, pace=pace) for heat, pace in zip(heats, paces, strict=True)]
         moves += [Move(self.size, soft_steps=20, heat=heat) for heat in heats[1::2]]
-        work = self.size * self._sample * self.width * self.cost
+        work = self.size * self._sample * self.width * self.cost + 2 * self.slots * self.projection
         rounds = max(4, 2**25 * self.effort / work) if self.few else 64 * self._longer
         patience = np.clip(2**19 / work, 8 * self.size, 64 * self.size) * self.effort
         terms = Terms(rounds=min(rounds, HISTORY - 200), gain=1e-4, patience=patience)

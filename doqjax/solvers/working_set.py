@@ -94,7 +94,9 @@ def calibrate(
 ) -> tuple[dict[str, Any], Census]:
     """The fields of a working set that follow from its optima. Scales come from giving a state another's optimum."""
     own, searched = optima.decisions[0], optima.decisions.shape[-1]
-    features = per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
+    features = (
+        per_state_fenced(model.features, states_last(pick(blocks, 0))) if model.factors else pick(optima.prepared, 0)
+    )
     features, best, share = jax.tree.map(lambda leaf: leaf[..., :searched], (features, optima.best[0], weights[0]))
     other, share = jnp.roll(own, 1, -1), share / share.sum()
     if extras is not None:
