@@ -43,6 +43,13 @@ class Quantizer:
         problem: The problem, or None for a quantizer loaded without its utility.
         decisions: An array or pytree with M rows.
         info: How the design went, or None for a codebook from elsewhere.
+
+    Example:
+        >>> powers = doq.Quantizer(problem, [[5, 0], [0, 5]])
+        >>> powers.encode([[2.0, 0.1], [0.1, 2.0]]).tolist()
+        [0, 1]
+        >>> powers(test).shape
+        (2000, 2)
     """
 
     problem: Problem | None
@@ -152,7 +159,8 @@ class Quantizer:
         if self.problem is None:
             raise ValueError("this quantizer was loaded without its utility: use load(path, problem=...)")
         kept = vars(self).setdefault("_traces", {})
-        model = self.traced if self.traced and _serves(self.traced.state, state) else kept.get(state)
+        model = self.traced if self.traced and _serves(self.traced.state, state) else None
+        model = model or kept.get(state) or kept.get(state.in_floats())
         if model is None:
             model = replace(self._trace(self.problem, state), numbers=[])
             if is_concrete(model):

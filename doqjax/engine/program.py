@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from doqjax.engine import jaxprs
-from doqjax.engine.determinants import is_slogdet
+from doqjax.engine.determinants import is_tiny_slogdet, slogdet
 from doqjax.engine.slopes import with_finite_slopes
 from doqjax.trees import Tree, pytree, static, working_dtype
 
@@ -39,6 +40,22 @@ class Graph:
         """The size of the largest intermediate array."""
         return max((var.aval.size for e in jaxprs.equations(self.jaxpr) for var in e.outvars), default=1)
 
+    @functools.cached_property
+    def work(self) -> float:
+        """Roughly what one call costs, in units of a small utility's score."""
+        return _work(self.jaxpr)
+
+
+def _work(jaxpr: Jaxpr) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        size, name = max((var.aval.size for var in equation.outvars), default=0), equation.primitive.name
+        inner = sum(map(_work, jaxprs_in_params(equation.params))) * equation.params.get(
+            "length", 10 if name == "while" else 1
+        )
+        total += inner or (100 * size if name in ("eigh", "svd", "qr", "sort") else max(size, 4) / 4)
+    return total
+
 
 def _identity(jaxpr: Jaxpr, constants: Any = ()) -> Iterator[Any]:
     """A jaxpr's text, and what that shows rounded or not at all."""
@@ -62,7 +79,7 @@ def _custom_rule(equation: JaxprEqn) -> Iterator[Any]:
     if not equation.primitive.name.startswith("custom_") or not jaxprs.called(equation):
         return
     source = jaxprs.called(equation).jaxpr.debug_info.func_src_info or ""
-    if any(package in source.replace("\\", "/") for package in ("/jax/_src/", "/doqjax/spaces/")):
+    if any(package in source.replace("\\", "/") for package in ("/jax/_src/", "/doqjax/spaces/", "/doqjax/engine/")):
         return
     fixed = equation.params.get("num_consts", 0)
 
@@ -135,7 +152,9 @@ def _flattened(closed: Any, numbers: list[float], packed: Any, *inputs: Any) -> 
         return jax.lax.index_in_dim(packed, len(numbers) - 1, keepdims=False)
 
     def apply(equation: JaxprEqn, *operands: Any) -> Any:
-        if equation.primitive.name == "jit" and not is_slogdet(equation):
+        if equation.primitive.name == "jit" and is_tiny_slogdet(equation):
+            return slogdet(*(jnp.asarray(x, equation.outvars[0].aval.dtype) for x in operands))
+        if equation.primitive.name == "jit":
             return run(equation.params["jaxpr"], *operands)
         return jaxprs.bind(equation, *(hoisted(equation, *each) for each in enumerate(operands)))
 

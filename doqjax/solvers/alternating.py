@@ -29,6 +29,9 @@ class Alternating:
         max_steps: T, the most iterations.
         learned: Take the cells from a learned map, as section III-B proposes, and return that map.
         working_set: The most states to design on.
+
+    Example:
+        >>> published = doq.design(problem, states, 4, method=doq.methods.Alternating(max_steps=20))
     """
 
     tolerance: float = 1e-6
@@ -51,8 +54,9 @@ class Alternating:
 @compiled
 def _started(work: WorkingSet, state: State) -> State:
     # The working set is shuffled, so its first states are random ones.
-    first = jnp.arange(work.slots) % (len(work.optima) * work.width)
-    random = work.optima[first // work.width, :, first % work.width] / work.unit
+    blocks, _, width = work.optima.shape
+    first = jnp.arange(work.slots) % (blocks * width)
+    random = work.optima[first // width, :, first % width] / work.unit
     decisions = jnp.where(jnp.isnan(state.best.shares)[:, None], random, state.best.decisions)
     return replace(
         state, best=state.best._replace(decisions=decisions, shares=jnp.where(work.in_use, 1 / work.size, jnp.nan))

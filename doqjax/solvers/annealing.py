@@ -29,6 +29,9 @@ class Annealing:
         max_steps: The most gradient steps in all.
         tolerance: The last steps stop when they gain less than this share of the loss.
         working_set: The most states to design on. The default grows with the size, up to 2**20.
+
+    Example:
+        >>> careful = doq.design(problem, states, 4, method=doq.methods.Annealing(effort=3))
     """
 
     effort: float = 1.0
@@ -47,8 +50,9 @@ class Annealing:
     def plan(self, work: WorkingSet) -> Plan:
         model, linked = work.model, work.objective.link.matrix is not None
         return Plan(
-            work.size, work.slots, work.blocks, work.width, model.dimension, model.effort, model.traits.smooth,
-            model.traits.black_box, linked, hardware(), self.effort, self.tolerance, self.max_steps, working_dtype(),
+            work.size, work.slots, work.blocks, work.width, model.dimension, model.effort,
+            model.programs["project"].graph.work, model.traits.smooth, model.traits.black_box, linked, hardware(),
+            self.effort, self.tolerance, self.max_steps, working_dtype(),
         )  # fmt: skip
 
     def init(self, work: WorkingSet, start: Rows | None) -> State:
