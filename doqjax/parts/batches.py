@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from doqjax.engine.hardware import fenced
 from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, spread, states_last
@@ -14,6 +15,7 @@ from doqjax.engine.slopes import finite
 from doqjax.objective import Row
 from doqjax.parts.code import Point, Points
 from doqjax.solvers import noise
+from doqjax.solvers.optima import solve
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar, Tree, pytree, static
 
@@ -25,13 +27,14 @@ class Batch(NamedTuple):
     states: Tree
     rows: Row  # They hold the states' features.
     weights: PerState
-    optima: Points  # The best point that is known for each state.
+    optima: Points  # The best point that is known for each state. It is None until `solved`, unless it was given.
 
 
 @pytree
 class Batches:
     work: WorkingSet
     states: Tree  # With shape (blocks, states, ...).
+    given: Float[Array, "blocks states dim"] | None  # The user's optima.
     unit: Point  # The scale of each coordinate of a point.
     trials: list[Rows] | None  # For a rule, random points and their decisions.
     width: int = static()
@@ -53,14 +56,21 @@ class Batches:
             starts = [block, *[jnp.zeros_like(block)] * (leaf.ndim - 2), first]
             return lax.dynamic_slice(leaf, starts, (1, *leaf.shape[1:-1], self.width))[0]
 
-        rows, weights, optima = jax.tree.map(cut, (work.rows, work.weights, work.optima))
-        flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self.states)
-        states = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, block * work.width + first, self.width), flat)
-        states = fenced(states_last, states)
-        rows = rows._replace(prepared=per_state_fenced(work.model.features, states))
-        if self.trials is not None:
-            optima = spread(self.trials[0], choose(work.model.pairs, self.trials[1], work.model.prepared(states)).cells)
-        return Batch(states, rows, weights, optima)
+        def rows_of(leaf: Array) -> Array:
+            return lax.dynamic_slice_in_dim(leaf.reshape(-1, *leaf.shape[2:]), block * work.width + first, self.width)
+
+        rows, weights = jax.tree.map(cut, (work.rows, work.weights))
+        states, given = fenced(states_last, jax.tree.map(rows_of, (self.states, self.given)))
+        return Batch(states, rows._replace(prepared=per_state_fenced(work.model.features, states)), weights, given)
+
+    def solved(self, index: Scalar) -> Batch:
+        """A batch with its optima, and without its states."""
+        batch, model = self.batch(index), self.work.model
+        if self.trials is None:
+            optima = solve(model, self.work.search, batch.states, batch.optima).decisions
+        else:
+            optima = spread(self.trials[0], choose(model.pairs, self.trials[1], model.prepared(batch.states)).cells)
+        return batch._replace(states=None, optima=optima)
 
     def _worth(self, decide: Callable[[Point], Array], point: Point, row: Row) -> Array:
         model = self.work.model

@@ -18,9 +18,8 @@ from doqjax.trees import Scalar, Tree, replace
 
 CLIMBS = 12
 """Steps from a point towards a state's optimum. The targets need only be near it."""
-import os
 
-LLOYD_STEPS = int(os.environ.get("LS", 12))
+LLOYD_STEPS = 16
 """The training that follows does the rest."""
 NEAR_ENOUGH = 0.5
 """A climb that gains this share of what the state's known optimum gains has found the same peak."""
@@ -127,13 +126,9 @@ def _k_means(left: Array, weights: Array, size: Scalar, slots: int, seed: Array)
 def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     """Fill the tables of `code` from the first so many batches."""
     (parts, slots, _), unit = code.entries.shape, data.unit[:, None]
-    sample = lax.map(lambda index: data.batch(index)._replace(states=None), jnp.arange(batches))
+    sample = lax.map(data.solved, jnp.arange(batches))
     centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
-    subsets = (
-        FRESH
-        if not os.environ.get("NOFRESH") and batches % FRESH == 0 and batches * data.width >= 8 * FRESH * slots
-        else 1
-    )
+    subsets = FRESH if batches % FRESH == 0 and 16 <= batches * data.width / slots <= 16 * parts else 1
 
     def climb(points: Array) -> Array:
         return lax.map(lambda each: _targets(data, code, *each), (sample, points))

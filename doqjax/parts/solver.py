@@ -16,6 +16,7 @@ from doqjax.engine.refusal import refuse
 from doqjax.engine.states import States
 from doqjax.links import Perfect
 from doqjax.methods import Annealing
+from doqjax.optimum import given_optima
 from doqjax.parts import rules, structure, tuning
 from doqjax.parts.code import Decoder, Parts
 from doqjax.parts.designed import Designed
@@ -112,7 +113,9 @@ class PartRounds:
         self.task = Task(problem, states, size, **options | {"method": Annealing(working_set=most)})
         # A search scores each state's own points, for which the form that suits a table is of no use.
         work = self.task.work = replace(self.task.work, rows=self.task.work.rows._replace(prepared=()))
-        self.inputs = work, jax.device_put(held(self.task.sample(self.task.source)))
+        given: Any = given_optima(problem, work.model, self.task.source, options.get("optima"))
+        given = given and work.model.decision.ravel(self.task.sample(given))
+        self.inputs = work, jax.device_put(held((self.task.sample(self.task.source), given)))
         whole = structure.of_code(work.model, problem.space_for(work.model.state.tree), code)
         self.trainer = Trainer(*self.inputs, whole, available, code.width)
         self.seeds, loss = self.trainer.seeded()
@@ -122,7 +125,6 @@ class PartRounds:
     def _race(self, rival: Trainer, own_loss: Array) -> None:
         """Take the rival if it loses less after a short training. A sum gains more from that, so most need no race."""
         seeds, loss = rival.seeded()
-        print("seeds", own_loss, loss)
         if not loss < own_loss:
             return
         losses = []
@@ -131,7 +133,6 @@ class PartRounds:
             for _ in range(RACE):
                 progress = trainer.trained(progress, RACE)[0]
             losses.append(trainer.loss(progress))
-        print("race", losses)
         if losses[1] < losses[0]:
             self.trainer, self.seeds = rival, seeds
 

@@ -25,13 +25,14 @@ JUDGES = 8
 
 class Trainer:
     def __init__(self, work: WorkingSet, blocks: Tree, structure: Structure, states: int, width: int | None) -> None:
+        """`blocks` holds the working set's states, and the user's optima or None."""
         decoder, smooth, unit, trials = held(structure.decoder), work.model.traits.smooth, work.unit, None
         if structure.kind == "rule":
             smooth &= rules.is_smooth(decoder)
             unit, *trials = rules.random_points(held(structure.space), decoder, work.seed)
             rules.check_inside(work.model, trials[1])
         self.structure, self.plan = structure, tuning.plan(work.model, structure, smooth, states, width)
-        self.data = Batches(work, blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
+        self.data = Batches(work, *blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
         blank: Any = None
         self.code = Parts(blank, blank, decoder, structure.sizes)
         self.search = BeamSearch(blank, self.plan.screen, self.plan.training_width, self.plan.sweeps)
@@ -63,7 +64,6 @@ class Trainer:
         """The tables with the best of `STRETCHES`."""
         first = int(self.structure.kind == "sum")
         tries = [self.loss(_stretched(progress, np.float32(f), sizes=self.code.sizes, first=first)) for f in STRETCHES]
-        print("stretch", np.array(tries))
         return _stretched(progress, _best(tries), sizes=self.code.sizes, first=first)
 
     def finished(self, progress: Progress) -> tuple[Parts, BeamSearch]:

@@ -1,7 +1,6 @@
 """Trains all the tables together: encode a batch, and move each chosen entry up the gradient of the utility."""
 
 import functools
-import os
 from typing import NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ from doqjax.parts.structure import Masks
 from doqjax.solvers import noise
 from doqjax.trees import Scalar, replace
 
-PACE = float(os.environ.get("PACE", 0.1))
+PACE = 0.05
 """An entry's first steps, as a share of the distance that is left to a state's best point. They shrink to 0."""
 FORGETTING = 0.01
 """The weight of the newest gradient in an entry's mean square."""
@@ -100,7 +99,7 @@ def train(
         now = now._replace(entries=now.entries + rates[..., None] * pulls * unit, squares=squares, step=now.step + 1)
         return now, sums + jnp.stack([-worths.sum(), batch.weights.sum()])
 
-    if like[1].screen == "slopes" and not os.environ.get("NOSTIFF"):
+    if like[1].screen == "slopes":
         measured = _stiffness(data, progress.code(like[0]), like[1], progress.step)
         progress = progress._replace(
             stiffness=jnp.where(progress.squares.any(), (progress.stiffness + measured) / 2, measured)
