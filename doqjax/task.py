@@ -179,7 +179,18 @@ class TableRounds:
         return self.method.update(self.inputs, state, self.task.start is not None)
 
     def quantizer(self, state: Any) -> Quantizer:
-        return self.task.quantizer(self.method.finish(self.inputs, state) if self.task.objective.limits else state)
+        task = self.task
+        state = self.method.finish(self.inputs, state) if task.objective.limits else state
+        is_free = task.objective.link.matrix is None and task.start is None
+        return task.quantizer(_in_order(state, task.size) if is_free and task.model.dimension == 1 else state)
+
+
+def _in_order(state: State, size: int) -> State:
+    """Decisions of one number, from the least to the greatest."""
+    best = jax.tree.map(readable, state.best)
+    xp = array_library(best)
+    order = xp.concatenate([xp.argsort(best.decisions[:size, 0], stable=True), xp.arange(size, len(best.decisions))])
+    return replace(state, best=jax.tree.map(lambda leaf: leaf[order] if leaf.ndim else leaf, best))
 
 
 def _checked(method: Any, is_finite: bool, is_plain: bool) -> Method:

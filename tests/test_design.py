@@ -220,3 +220,10 @@ def test_complex_beams_approach_the_lower_bound():
     problem = doq.problems.beamforming(tx=4)
     quantizer = doq.design(problem, channels(LARGE, 4), 16, objective="relative")
     assert 0.2976 < doq.evaluate(quantizer, channels(LARGE, 4, seed=1)).relative_loss < 0.3052 * 1.004
+
+
+def test_decisions_of_one_number_come_in_order_unless_a_start_numbers_them():
+    states = normals(SMALL)
+    levels = np.asarray(doq.design(SQUARED, states, 5).decisions)
+    assert (np.diff(levels[:, 0]) > 0).all()
+    assert (np.diff(doq.design(SQUARED, states, 5, init=levels[::-1]).decisions[:, 0]) < 0).all()

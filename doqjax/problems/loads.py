@@ -49,4 +49,5 @@ def load_scheduling(slots: int, *, energy: Any, norm: float, upper: Any = None) 
         check=lambda loads: {"is complex, and a load is real": jnp.iscomplexobj(loads)},
         check_params=space,
         state_shape=(slots,),
+        labels={"state": "fixed load", "decision": "flexible load"},
     )

@@ -68,6 +68,7 @@ def multiband_ee(bands: int, *, noise: Any, max_power: Any, c: Any = 1.0) -> Pro
         check_params=check_all_positive,
         log=True,
         state_shape=(bands,),
+        labels={"state": "gain", "decision": "power"},
     )
 
 
@@ -92,6 +93,7 @@ def sum_rate(bands: int, *, noise: Any, max_power: Any) -> Problem:
         check=check_gains,
         check_params=check_all_positive,
         state_shape=(bands,),
+        labels={"state": "gain", "decision": "power"},
     )
 
 

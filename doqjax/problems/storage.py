@@ -117,4 +117,5 @@ def battery(
         check=lambda loads: {"is complex, and a load is real": jnp.iscomplexobj(loads)},
         check_params=check_params,
         state_shape=(slots,),
+        labels={"state": "net load (kW)", "decision": "charge (kWh)"},
     )

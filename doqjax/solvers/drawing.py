@@ -156,23 +156,27 @@ def _replicated(values: Array) -> Array:
 
 
 def _thinned(weights: Array | None, importance: Array, amount: int, seed: Scalar) -> Draw:
-    """Deal the states into `amount` heaps, and keep one of each, with a chance that follows its stake."""
-    total, heaps = len(importance), jnp.arange(amount)
+    """Deal the states into heaps, and keep two of each: one by its weight, and one by its weight times its importance.
+
+    Without the first, an ordinary state that happened to win over an important one would get a huge weight.
+    """
+    total, weights = len(importance), jnp.ones(len(importance)) if weights is None else weights
     if total <= amount:
-        return Draw(heaps[:total], jnp.ones(total) if weights is None else weights, importance)
-    turns = -(-total // amount)
-    stakes = jnp.pad(importance if weights is None else weights * importance, (0, (turns + 1) * amount - total))
+        return Draw(jnp.arange(total), weights, importance)
+    heaps = max(1, amount // 2)
+    turns = -(-total // heaps)
+    stakes = jnp.pad(jnp.stack([weights, weights * importance]), [(0, 0), (0, turns * heaps - total)])
 
     def deal(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         kept, sums = carry
         # Each turn starts at another heap, so that states which recur with a period do not share one.
         word = noise.mix(seed, turn)
-        shift = ((word >> 1) % amount).astype(int)
-        stretch = lax.dynamic_slice_in_dim(stakes, turn * amount, amount, allow_negative_indices=False)
-        stake = lax.dynamic_slice_in_dim(jnp.tile(stretch, 2), shift, amount, allow_negative_indices=False)
-        rows = turn * amount + heaps + jnp.where(heaps + shift < amount, shift, shift - amount)
-        return jnp.where(noise.uniform(word, (amount,)) * (sums + stake) < stake, rows, kept), sums + stake
+        shift = ((word >> 1) % heaps).astype(int)
+        stretch = lax.dynamic_slice_in_dim(stakes, turn * heaps, heaps, 1, allow_negative_indices=False)
+        stake = lax.dynamic_slice_in_dim(jnp.tile(stretch, 2), shift, heaps, 1, allow_negative_indices=False)
+        rows = turn * heaps + jnp.arange(heaps) + jnp.where(jnp.arange(heaps) + shift < heaps, shift, shift - heaps)
+        return jnp.where(noise.uniform(word, (2, heaps)) * (sums + stake) < stake, rows, kept), sums + stake
 
-    rows, sums = lax.fori_loop(0, turns, deal, (heaps, jnp.zeros(amount)))
+    rows, sums = lax.fori_loop(0, turns, deal, (jnp.zeros((2, heaps), int), jnp.zeros((2, heaps))))
     importance = jnp.take(importance, rows, mode="clip")
-    return Draw(rows, sums / importance, importance)
+    return Draw(rows.ravel(), (1 / (1 / sums[0] + importance / sums[1])).ravel(), importance.ravel())

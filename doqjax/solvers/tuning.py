@@ -79,7 +79,9 @@ class Plan:
     @property
     def dearness(self) -> float:
         """1 for states that are cheap to score, and more for dear ones."""
-        return max(1.0, (self.size * self.cost / DEAR / self.hardware.speed) ** 2 / self.effort)
+        # Over a link every decision has a gradient at every state, and the link's matrix mixes them all.
+        cost = 2 * self.cost + self.size / 256 if self.linked else self.cost
+        return max(1.0, (self.size * cost / DEAR / self.hardware.speed) ** 2 / self.effort)
 
     def seed(self) -> Stage:
         """Fill the empty slots greedily, and take a few hard steps."""
@@ -104,7 +106,7 @@ class Plan:
         moves += [Move(soft_steps=3, heat=heat / 4, pace=pace) for heat, pace in zip(heats, paces, strict=True)]
         moves += [Move(self.size, soft_steps=20, heat=heat) for heat in heats[1::2]]
         work = self.size * self._sample * self.width * self.cost + 2 * self.slots * self.projection
-        rounds = max(4, 2**25 * self.effort / work) if self.few else 64 * self._longer
+        rounds = max(4, 2**25 * self.effort / work) if self.few else 8 * self.effort
         patience = np.clip(2**19 / work, 8 * self.size, 64 * self.size) * self.effort
         terms = Terms(rounds=min(rounds, HISTORY - 200), gain=1e-4, patience=patience)
         return self._stage(moves, terms, waves=WAVES, rivals=True)
