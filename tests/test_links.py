@@ -1,5 +1,6 @@
 """Noisy links, limits on averages, and senders that see less than the state."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -96,3 +97,34 @@ def test_delayed_feedback(tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         doq.design(EE, gains(9), 2, **options)
+
+
+@pytest.mark.slow
+def test_the_value_of_a_limited_design_has_derivatives_by_the_limit_and_the_parameters():
+    states = gains(50_000, 1)
+
+    def value(numbers):
+        band = doq.problems.sum_rate(1, noise=numbers[1], max_power=numbers[2])
+        constraint = (lambda power, gain: numbers[3] * power.sum(), numbers[0])
+        report = doq.evaluate(doq.design(band, states, 4, constraint=constraint, link=0.01), states)
+        return report.mean_utility, report.limits[0].price
+
+    point = np.array([0.3, 1.0, 0.6, 1.0], "f4")  # The limit binds, and so does the largest power.
+    slopes, price = jax.grad(value, has_aux=True)(point)
+    differences = [(value(point + step)[0] - value(point - step)[0]) / 0.06 for step in 0.03 * np.eye(4, dtype="f4")]
+    np.testing.assert_allclose(slopes, differences, rtol=0.05, atol=0.003)
+    assert slopes[0] == pytest.approx(float(price), rel=1e-4) and slopes[2] > 0.01
+
+
+@pytest.mark.slow
+def test_two_limits_are_met_together_or_named():
+    states, band = gains(50_000, 1), doq.problems.sum_rate(1, noise=1, max_power=10)
+    power, on = (lambda p, g: p.sum()), (lambda p, g: (p**2).sum())
+    quantizer = doq.design(band, states, 8, constraint=[(power, 0.5), (on, 0.35)], max_entropy=1.5)
+    p, shares = np.asarray(quantizer(states), float), np.bincount(quantizer.encode(states)) / len(states)
+    assert 0.49 < p.mean() <= 0.50001 and 0.34 < (p**2).mean() <= 0.35001
+    assert -(shares[shares > 0] * np.log2(shares[shares > 0])).sum() <= 1.5001
+    # Sending 0.7 for the best 5/7 of the gains meets all three limits.
+    assert np.log1p(p * states).mean() > (np.log1p(0.7 * states) * (states > -np.log(5 / 7))).mean() - 1e-3
+    with pytest.raises(ValueError, match=r"limit 0.5 of constraint\[0\] and the limit -2 of constraint\[1\]"):
+        doq.design(band, states, 8, constraint=[(power, 0.5), (lambda p, g: -p.sum(), -2)])

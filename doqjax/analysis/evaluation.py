@@ -30,6 +30,8 @@ from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
 from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
 
+_DESIGNED_FOR = {"mean": ("mean_utility", "mean_regret"), "relative": ("relative_loss",), "squared": ("squared_regret",)}
+
 
 def evaluate(
     quantizer: Quantizer,
@@ -106,7 +108,10 @@ def evaluate(
         search = exact_search(model, held(scored.members), given is not None)
         search = search or (Search("closed") if model.optimum_is else None)
         is_cheap = search and (search.anchors is None or length(search.anchors) <= max(2**28 // source.count, 1024))
-        code = quantizer.code  # Padded, tables of many sizes share compiled code.
+        as_designed = problem is link is observations is None
+        shadow = getattr(quantizer.encoder, "shadow", None) if as_designed else None
+        code = quantizer.code if shadow is None else held(quantizer.code)
+        # Padded, tables of many sizes share compiled code.
         code = code.padded(max(32, len(code))) if isinstance(code, Table) and is_concrete(code) else code
         scoring = Scoring(model, code, channel, measures, search if is_cheap else None)
         is_feasible = (quantizer.traced is not None and problem is None) or _is_feasible(model, quantizer)
@@ -121,7 +126,7 @@ def evaluate(
             _check(measurement, fields, scored)
         else:
             seamless = isinstance(quantizer.encoder, BestUtility) and problem is observations is channel.matrix is None
-            fields = _with_refusals(measurement, fields, seamless)
+            fields = _with_refusals(measurement, fields, seamless, shadow)
     fields |= quantizer.further_figures(lambda other: evaluate(other, states, problem=problem, **shared))
     return Report(**fields, samples=source.count, loss_samples=measurement.loss_samples, exact=search is not None)
 
@@ -187,8 +192,11 @@ def _check(measurement: Measurement, fields: dict[str, Any], problem: Problem) -
     check_reachable(model, states, given and model.decision.ravel(optima, array_library(optima)), regret, name)
 
 
-def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: bool) -> dict[str, Any]:
-    """A derivative misses the states that cross between cells or over a jump, unless that is `seamless`."""
+def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: bool, shadow: Any) -> dict[str, Any]:
+    """A derivative misses the states that cross between cells or over a jump, unless that is `seamless`.
+
+    The figures that a priced design was made for get the rest of their derivative from its `shadow`.
+    """
     quantizer, model, data = measurement.quantizer, measurement.model, measurement.source.data
     encoder_reads = (quantizer.encoder, measurement.seen.data, quantizer if quantizer.encoder.needs_model else ())
     jumps = _jumps(measurement)
@@ -197,11 +205,13 @@ def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: b
             everything = (encoder_reads, model, measurement.scoring.link, data, measurement.source.weights)
             fields[name] = refuse(fields[name], everything, f"a report's {name}")
             continue
-        if name != "optimal_utility" and (not seamless or name in ("shares", "entropy", "metrics", "limits")):
+        if shadow is not None and name in _DESIGNED_FOR[quantizer.encoder.objective.kind]:  # type: ignore[attr-defined]
+            fields[name] = fields[name] + (shadow if name == "mean_utility" else -shadow)
+        elif name != "optimal_utility" and (not seamless or name in ("shares", "entropy", "metrics", "limits")):
             fields[name] = refuse(
                 fields[name], encoder_reads, f"this report's {name}, which changes as states cross between cells"
             )
-        fields[name] = refuse(fields[name], (model, data, quantizer.code), f"the {name} of a utility that jumps", jumps)
+        fields[name] = refuse(fields[name], (model, data, measurement.scoring.code), f"the {name} of a utility that jumps", jumps)
         if (
             measurement.scoring.search is None
             and model.traits.kinked

@@ -5,6 +5,7 @@ gradient also changes as states cross between cells, and as they cross a kink of
 cells capture the first, and a central difference in place of the utility's derivative the second.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +14,10 @@ from jax import Array, lax
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Rows, pick, states_last
-from doqjax.objective import WORST
-from doqjax.solvers.cells import radius_of
+from doqjax.engine.scoring import Rows, pick, spread, states_last
+from doqjax.objective import WORST, Objective
+from doqjax.solvers.ascent import steepness
+from doqjax.solvers.cells import Draft, assign_all, radius_of, tolls_of, totals
 from doqjax.solvers.optima import optimal_scores
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Tree
@@ -119,3 +121,32 @@ def _movement(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs, ta
     inverse = jnp.linalg.pinv((identity - step).reshape(z.size, z.size), rtol=1e-4)
     movement = jnp.matmul(inverse, pushed.ravel()).reshape(z.shape)
     return movement * unit
+
+
+@compiled
+def shadow(work: WorkingSet, draft: Draft, model: Model, objective: Objective) -> Array:
+    """0, with the derivative of a priced design's worth that holding its decisions and cells would miss.
+
+    By the envelope theorem that is what the limits' prices charge for a change in the limits or the costs, and
+    what the decisions gain by following the space's boundary. `work` has the prices, and the rest may move.
+    """
+    tolls = tolls_of(work, draft.shares)
+    cells, decisions = assign_all(work, draft.decisions, tolls), draft.decisions
+    gradient = totals(work, decisions, tolls, work.blocks, cells=cells, slopes=model.traits.differentiable).gradient
+    total = jnp.zeros(())
+    if model.traits.differentiable:
+        outside = decisions + 1e-2 * gradient / steepness(gradient.T)[:, None]
+        total += (gradient * jax.vmap(model.project)(outside * work.unit) / work.unit).sum() / work.weights.sum()
+
+    def spent(cost: Any, index: Array) -> Array:
+        rows, weights = work.block(index)
+
+        def measure(received: Array) -> Array:
+            return jax.vmap(cost, -1)(spread(model.decision.unravel(decisions * work.unit), received), rows.state)
+
+        return objective.link.outcomes(measure, pick(cells, index), lambda costs, chances: (costs * chances).sum(0)) @ weights
+
+    for priced, moving in zip(work.objective.limits, objective.limits, strict=True):
+        costs = lax.map(functools.partial(spent, moving.cost), jnp.arange(work.blocks)).sum() if moving.cost else 0
+        total += priced.price * (moving.limit - costs / work.weights.sum())
+    return total - lax.stop_gradient(total)

@@ -21,7 +21,7 @@ from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar, is_concrete, readable, replace, where
 
 WIDE, FINE = 9, 20
-"""Steps that bisect the prices with a brief search at each, and steps that follow them with polishing alone."""
+"""Steps that bisect one price with a brief search at each, and steps for each limit that follow with polishing alone."""
 MIDDLE, RANGE = -6.0, 16.0
 """A price's base-2 logarithm lies within RANGE of MIDDLE, where both the worth and the cost are about 1."""
 HALVINGS = 8
@@ -39,6 +39,7 @@ class Haggle(NamedTuple):
     """The search's progress."""
 
     found: Found  # The best within the limits or, failing that, the nearest to them.
+    free: Draft  # The design without prices.
     last: Draft  # What the next step starts from.
     octaves: Array  # The logarithms of the next prices.
     strides: Array  # Their last moves, whose signs say which limits were broken.
@@ -83,7 +84,7 @@ def _first(work: WorkingSet, state: State) -> Haggle:
         jnp.ones_like(scales),
         Found(state, jnp.array(-jnp.inf, float), scales, jnp.full_like(scales, jnp.inf)),
     )
-    return Haggle(nothing, state.start, MIDDLE * ones, RANGE * ones, scales, state.round, state.done)
+    return Haggle(nothing, state.start, state.start, -jnp.inf * ones, ones, scales, state.round, state.done)
 
 
 def _costs(work: WorkingSet, limit: PricedLimit) -> Pairs:
@@ -99,37 +100,38 @@ def _scale(work: WorkingSet, limit: PricedLimit) -> Array:
     return jnp.where(gaps > 0, gaps, 1)
 
 
+def _wide_steps(limits: int) -> int:
+    """The prices are bisected one at a time. Several are bisected twice, since each moves the others."""
+    return WIDE * limits * min(limits, 2)
+
+
 @compiled
 def _next_try(haggle: Haggle, first_stages: Array) -> State:
     """Step 0 has no prices. It searches in full, and so does the first step near the right prices."""
-    step, state = haggle.round, jax.tree.map(jnp.zeros_like, haggle.found.state)
-    scope = jnp.where((step == 0) | (step == WIDE + 1), 0, jnp.where(step <= WIDE, 1, 2))
-    prices = jnp.where(step == 0, 0, 2**haggle.octaves / haggle.scales)
-    start, unit = haggle.last._replace(worth=jnp.array(-jnp.inf, float)), haggle.found.state.unit
-    return replace(
-        state,
-        best=start,
-        start=start,
-        unit=unit,
-        stage=first_stages[scope].astype(int),
-        prices=prices,
-        history=state.history + jnp.nan,
-    )
+    step, wide, state = haggle.round, _wide_steps(len(haggle.scales)), jax.tree.map(jnp.zeros_like, haggle.found.state)
+    stage = first_stages[jnp.where((step == 0) | (step == wide + 1), 0, jnp.where(step <= wide, 1, 2))].astype(int)
+    start, prices = haggle.last._replace(worth=jnp.array(-jnp.inf, float)), 2**haggle.octaves / haggle.scales
+    history, unit = state.history + jnp.nan, haggle.found.state.unit
+    return replace(state, best=start, start=start, unit=unit, stage=stage, prices=prices, history=history)
 
 
 @compiled
 def _after_try(haggle: Haggle, new: Found) -> Haggle:
-    step, old = haggle.round, haggle.found
-    free, wide, met = step == 0, step <= WIDE, new.excess <= 0
+    step, old, met = haggle.round, haggle.found, new.excess <= 0
     wins = jnp.where(old.excess.max() <= 0, met.all() & (new.worth > old.worth), new.excess.max() < old.excess.max())
-    # Bisect at first. Polishing then shifts the right price, so a stride shrinks only when it turns.
-    strides = abs(haggle.strides) * jnp.where(wide | (met == (haggle.strides > 0)), 0.5, 1.3)
-    strides = jnp.where(step == WIDE + 1, 0.125, strides) * jnp.where(met, -1, 1)
-    octaves, strides = where(free, (haggle.octaves, haggle.strides), (haggle.octaves + strides, strides))
+    wide, limits = _wide_steps(len(met)), jnp.arange(len(met))
+    moves = (step > wide) | ((step > 0) & (limits == (step - 1) // WIDE % len(met)))
+    # Polishing shifts the right price, so after the bisections a stride shrinks only when it turns.
+    strides = abs(haggle.strides) * jnp.where((step <= wide) | (met == (haggle.strides > 0)), 0.5, 1.3)
+    strides = jnp.where(step == wide + 1, 0.125, strides) * jnp.where(met, -1, 1)
+    octaves = haggle.octaves + jnp.where(moves, strides, 0)
+    begins = (step < wide) & (step % WIDE == 0) & (limits == step // WIDE % len(met))
     # A high price kills decisions, which a lower one would not bring back.
-    last = where(wide & (met & (new.state.prices > 0)).any(), haggle.last, new.state.best)
-    done = (met.all() & free) | (step == WIDE + FINE * len(met))
-    return Haggle(where(wins, new, old), last, octaves, strides, haggle.scales, step + 1, done)
+    free = where(step == 0, new.state.best, haggle.free)
+    last = where(begins.any(), free, where((step <= wide) & (met & moves).any(), haggle.last, new.state.best))
+    done = (met.all() & (step == 0)) | (step == wide + FINE * len(met))
+    octaves, strides = jnp.where(begins, MIDDLE, octaves), jnp.where(begins, RANGE, strides)
+    return Haggle(where(wins, new, old), free, last, octaves, strides, haggle.scales, step + 1, done)
 
 
 @compiled
