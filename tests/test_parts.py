@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import doqjax as doq
-from doqjax import codes, spaces
+from doqjax import codes, spaces, standards
 from doqjax.parts import bits as binary
 from doqjax.parts import tuning
 
@@ -105,7 +105,7 @@ def test_a_file_gives_the_same_indices_and_decisions(summed, tmp_path):
         (lambda q: q.from_bits(np.zeros(12, int)), r"shape \(\.\.\., 11\)"),
         (lambda q: q.from_bits(np.full(11, 2)), "zeros and ones"),
         (lambda q: doq.evaluate(q, TEST, link=np.eye(4)), "chance that a bit is flipped"),
-        (lambda _: len(doq.standards.etype_ii()), "too many decisions to list"),
+        (lambda _: len(standards.etype_ii()), "too many decisions to list"),
         (lambda _: doq.design(SQUARED, TRAIN[:100], bits=64), "too few states for 64 bits"),
         (lambda _: doq.design(SQUARED, TRAIN[:100], bits=8), "too few states for 8 bits"),
         (lambda _: doq.design(SQUARED, TRAIN, bits=0), "bits must be"),
@@ -161,7 +161,7 @@ def test_a_rule_beats_the_grid_of_type_i(turns, tmp_path):
     np.testing.assert_allclose(quantizer.decisions, by_hand, atol=1e-5)
     gain = np.mean(abs((test * quantizer(test)).sum(1)) ** 2)
     assert gain == pytest.approx((abs(test @ by_hand.T) ** 2).max(1).mean(), rel=1e-3)
-    grid = np.asarray(doq.standards.type_i(columns=2, rows=1, subbands=1).decisions)[:, 0]
+    grid = np.asarray(standards.type_i(columns=2, rows=1, subbands=1).decisions)[:, 0]
     assert gain > (abs(test @ grid.T) ** 2).max(1).mean()
 
     np.testing.assert_array_equal(reloaded(quantizer, tmp_path, rule=code)(test), quantizer(test))

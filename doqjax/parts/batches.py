@@ -17,7 +17,7 @@ from doqjax.parts.code import Point, Points
 from doqjax.solvers import noise
 from doqjax.solvers.optima import solve
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, Tree, pytree, static
+from doqjax.trees import Scalar, Tree, pytree, replace, static
 
 PROBES = 8
 """Pairs of random steps that stand in for a state's gradient, where the utility or the space has jumps."""
@@ -67,7 +67,7 @@ class Batches:
         """A batch with its optima, and without its states."""
         batch, model = self.batch(index), self.work.model
         if self.trials is None:
-            optima = solve(model, self.work.search, batch.states, batch.optima).decisions
+            optima = solve(model, replace(self.work.search, searched=None), batch.states, batch.optima).decisions
         else:
             optima = spread(self.trials[0], choose(model.pairs, self.trials[1], model.prepared(batch.states)).cells)
         return batch._replace(states=None, optima=optima)

@@ -41,7 +41,7 @@ def random_points(space: Any, decoder: Decoder, seed: Scalar) -> tuple[Array, Ro
 
 @compiled
 def random_decisions(code: Parts) -> Rows:
-    cells = noise.bits(np.uint32(0), (len(code.sizes), TRIALS)) % np.array(code.sizes, np.uint32)[:, None]
+    cells = noise.bits(jnp.uint32(0), (len(code.sizes), TRIALS)) % np.array(code.sizes, np.uint32)[:, None]
     return jax.vmap(code.decoder)(code.points(cells.astype(int)).T)
 
 
