@@ -18,6 +18,8 @@ from doqjax.links import Link
 from doqjax.spaces import Space, as_space
 from doqjax.trees import Scalar, Tree, is_concrete, length, pytree, take
 
+__all__ = ["Product", "Rule", "Sum"]
+
 
 class Code(Protocol):
     @property

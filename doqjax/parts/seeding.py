@@ -18,7 +18,6 @@ from doqjax.trees import Scalar, Tree, replace
 
 CLIMBS = 12
 """Steps from a point towards a state's optimum. The targets need only be near it."""
-
 LLOYD_STEPS = 16
 """The training that follows does the rest."""
 NEAR_ENOUGH = 0.5

@@ -32,6 +32,8 @@ WORKING_SET, BLACK_BOX_STATES = 2**18, 2**12
 """States that training reads, at most."""
 ANCHORS = 16
 """The working set is prepared as for a table of this size."""
+SETTLED = 0.002
+"""A design has converged if its last round gained less than this share of the loss."""
 RACE = 2
 """Rounds for which each rival structure is trained before one is chosen."""
 
@@ -153,7 +155,8 @@ class PartRounds:
         history = work.objective.in_own_units(work.model.traits.log, history)
         inputs = (task.model, task.source.data, task.source.weights, shape.decoder)
         entries, history = refuse((code.entries, history), inputs, "the design of a code in parts")
-        info = Info(state.done, state.progress.step, history)
+        before, last = readable(state.history)[-2:]
+        info = Info(before - last < SETTLED * abs(last), state.progress.step, history)
         return _quantizer(task, replace(code, entries=entries), encoder, info, shape.space, shape.kind)
 
 

@@ -31,8 +31,9 @@ class Trainer:
             smooth &= rules.is_smooth(decoder)
             unit, *trials = rules.random_points(held(structure.space), decoder, work.seed)
             rules.check_inside(work.model, trials[1])
-        self.structure, self.plan = structure, tuning.plan(work.model, structure, smooth, states, width)
-        self.data = Batches(work, *blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
+        self.data = Batches(work, *blocks, unit, trials, tuning.batch_for(work.width), smooth)
+        self.structure = structure
+        self.plan = tuning.plan(work.model, structure, smooth, states, self.data.width, width)
         blank: Any = None
         self.code = Parts(blank, blank, decoder, structure.sizes)
         self.search = BeamSearch(blank, self.plan.screen, self.plan.training_width, self.plan.sweeps)
@@ -44,9 +45,8 @@ class Trainer:
         empty = replace(self.code, entries=np.zeros((*zeros.shape, len(data.unit)), zeros.dtype))
         batches = min(len(data), -(-self.plan.seeding_states // data.width))
         code, reach, loss = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))
-        return Progress(
-            code.centre, code.entries, masks, reach, zeros, zeros + 1, np.zeros((), working_dtype(int))
-        ), loss
+        step = np.zeros((), working_dtype(int))
+        return Progress(code.centre, code.entries, masks, reach, zeros, zeros + 1, step), loss
 
     def trained(self, progress: Progress, rounds: int) -> tuple[Progress, Array]:
         """One round of a training that takes so many, and its loss."""

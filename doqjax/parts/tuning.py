@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from doqjax.engine.model import Model
+from doqjax.engine.scoring import padded
 from doqjax.parts.structure import Structure
 
 TABLE_BITS = 10
@@ -17,8 +18,8 @@ STATES_PER_ENTRY = 16
 """With fewer states than this for each entry of all the tables, smaller parts do better on unseen states."""
 FEWEST_STATES_PER_ENTRY = 2
 """With fewer than this, the tables would only hold copies of the states."""
-BATCH = 240
-"""States in a step: about one for each entry, and an odd number of cache lines."""
+BATCH = 256
+"""States in a step: about one for each entry."""
 ROUNDS = 16
 """Training reports its progress, and measures the entries' bends anew, so many times."""
 VISITS = 2048
@@ -70,7 +71,12 @@ def slice_sizes(bits: int, model: Model) -> tuple[int, ...] | None:
     return _split(bits, entries * -(-bits // (PLAIN_PART_BITS * entries)))
 
 
-def plan(model: Model, structure: Structure, smooth: bool, states: int, width: int | None) -> Plan:
+def batch_for(block: int) -> int:
+    """A width near `BATCH` that covers a block of the working set with little overlap."""
+    return min(block, padded(-(-block // max(1, round(block / BATCH)))))
+
+
+def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: int, width: int | None) -> Plan:
     slots, numbers = max(structure.sizes), max(model.dimension, sum(structure.decoder.point.sizes))
     score = BLACK_BOX_COST if model.traits.black_box else numbers
     if structure.kind == "sum" and smooth:
@@ -89,6 +95,6 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, width: i
         min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
     )
     training_width = min(width, int(np.clip(work / (seen * cost), 2, widest[0])))
-    steps = min(seen, work / (cost * training_width)) / min(BATCH, states) / ROUNDS
+    steps = min(seen, work / (cost * training_width)) / batch / ROUNDS
     seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
     return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
