@@ -12,7 +12,7 @@ from jaxtyping import Float
 from doqjax.engine.hardware import fenced
 from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, spread, states_last
 from doqjax.engine.slopes import finite
-from doqjax.objective import Row
+from doqjax.objective import WORST, Row
 from doqjax.parts.code import Point, Points
 from doqjax.solvers import noise
 from doqjax.solvers.optima import solve
@@ -63,14 +63,17 @@ class Batches:
         states, given = fenced(states_last, jax.tree.map(rows_of, (self.states, self.given)))
         return Batch(states, rows._replace(prepared=per_state_fenced(work.model.features, states)), weights, given)
 
-    def solved(self, index: Scalar) -> Batch:
-        """A batch with its optima, and without its states."""
+    def solved(self, index: Scalar) -> tuple[Batch, PerState]:
+        """A batch with its optima and without its states, and the optima's weighted worths.
+
+        Those are above 0 where the working set has only a rough U(g).
+        """
         batch, model = self.batch(index), self.work.model
-        if self.trials is None:
-            optima = solve(model, replace(self.work.search, searched=None), batch.states, batch.optima).decisions
-        else:
+        found = solve(model, replace(self.work.search, searched=None), batch.states, batch.optima)
+        optima, worths = found.decisions, self.work.objective.worth(model, found.best, batch.rows)
+        if self.trials is not None:
             optima = spread(self.trials[0], choose(model.pairs, self.trials[1], model.prepared(batch.states)).cells)
-        return batch._replace(states=None, optima=optima)
+        return batch._replace(states=None, optima=optima), jnp.where(worths > WORST, worths, 0) * batch.weights
 
     def _worth(self, decide: Callable[[Point], Array], point: Point, row: Row) -> Array:
         model = self.work.model

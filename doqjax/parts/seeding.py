@@ -32,6 +32,7 @@ class Seeded(NamedTuple):
     code: Parts
     reach: Float[Array, " parts"]  # The typical distance, in units, that is left to the best point within each part.
     loss: Scalar  # On the states that were read, with each part's nearest entry.
+    unseen: Scalar  # What every loss on the working set lacks, where its U(g) is rough.
 
 
 def _climbed(data: Batches, code: Parts, start: Points, score: Tree, steps: int) -> tuple[Points, PerState]:
@@ -125,7 +126,7 @@ def _k_means(left: Array, weights: Array, size: Scalar, slots: int, seed: Array)
 def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     """Fill the tables of `code` from the first so many batches."""
     (parts, slots, _), unit = code.entries.shape, data.unit[:, None]
-    sample = lax.map(data.solved, jnp.arange(batches))
+    sample, unseen = lax.map(data.solved, jnp.arange(batches))
     centre, sizes = masks.tied_centre(_centre(data, code, pick(sample, 0))), jnp.asarray(code.sizes)
     subsets = FRESH if batches % FRESH == 0 and 16 <= batches * data.width / slots <= 16 * parts else 1
 
@@ -155,4 +156,4 @@ def seed(data: Batches, code: Parts, masks: Masks, *, batches: int) -> Seeded:
     errors = jnp.einsum("bds,bs->d", ((targets - points) / unit) ** 2, sample.weights) / sample.weights.sum()
     loss = -lax.map(lambda each: data.worths(code.decoder, *each), (points, sample)).sum() / sample.weights.sum()
     code = replace(code, centre=centre, entries=masks.seeded(entries, centre))
-    return Seeded(code, jnp.sqrt(masks.free @ errors), loss)
+    return Seeded(code, jnp.sqrt(masks.free @ errors), loss, unseen.sum() / sample.weights.sum())

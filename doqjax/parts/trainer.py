@@ -44,9 +44,9 @@ class Trainer:
         zeros = np.zeros((len(sizes), max(sizes)), working_dtype())
         empty = replace(self.code, entries=np.zeros((*zeros.shape, len(data.unit)), zeros.dtype))
         batches = min(len(data), -(-self.plan.seeding_states // data.width))
-        code, reach, loss = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))
+        code, reach, loss, unseen = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))
         step = np.zeros((), working_dtype(int))
-        return Progress(code.centre, code.entries, masks, reach, zeros, zeros + 1, step), loss
+        return Progress(code.centre, code.entries, masks, reach, zeros, zeros + 1, unseen, step), loss
 
     def trained(self, progress: Progress, rounds: int) -> tuple[Progress, Array]:
         """One round of a training that takes so many, and its loss."""

@@ -35,6 +35,7 @@ class Progress(NamedTuple):
     reach: Float[Array, " parts"]
     squares: PerEntry  # The mean square of each entry's gradient.
     stiffness: PerEntry  # An entry's bend over its squared length.
+    unseen: Scalar  # What a loss on the working set lacks.
     step: Scalar
 
     def code(self, like: Parts) -> Parts:
@@ -105,4 +106,4 @@ def train(
             stiffness=jnp.where(progress.squares.any(), (progress.stiffness + measured) / 2, measured)
         )
     progress, sums = repeat(steps, step, (progress, jnp.zeros(2)))
-    return progress, sums[0] / sums[1]
+    return progress, sums[0] / sums[1] + progress.unseen
