@@ -33,7 +33,7 @@ A decision of 512 numbers then trains in about a minute and a half on one core, 
 """
 SHARING = 8
 """So many parts share that work. A longer code gets more in proportion."""
-WIDTHS = {"slopes": (8, 32), "alone": (2, 8), "utility": (2, 8)}
+WIDTHS = {"slopes": (8, 48), "alone": (2, 8), "utility": (2, 8)}
 """The widest search in training and in use. Slopes make places cheap, and a second sweep does the work of many."""
 NUMBERS_PER_BIT = 2
 """With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
