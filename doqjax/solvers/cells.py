@@ -28,7 +28,6 @@ class Draft(NamedTuple):
     shares: PerSlot  # The share of the weight that is sent with each index; NaN for an empty slot.
     worth: Scalar
     missed: PerSlot  # What would be lost without each decision, or -1 if no state receives it.
-    losses: PerSlot  # The mean loss in each cell.
     rate: PerSlot  # Each decision's step size; 0 until it is known.
 
 

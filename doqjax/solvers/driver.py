@@ -64,7 +64,7 @@ def first_state(work: WorkingSet, start: Rows | None) -> State:
         np.where(np.arange(work.slots) < len(given), 1 / max(1, len(given)), np.nan),
         np.zeros(work.slots, real),
     )
-    draft = Draft(decisions, shares.astype(real), np.array(-np.inf, real), zeros, zeros, zeros)
+    draft = Draft(decisions, shares.astype(real), np.array(-np.inf, real), zeros, zeros)
     return State(
         draft,
         draft,

@@ -49,7 +49,7 @@ def settle(
         total, mass = sums.sent.sum(), jnp.maximum(sums.mass, 1e-30)
         worth = (sums.worth - work.objective.tolls(sums.sent) * sums.sent).sum() / total
         losses, missed = abs(sums.worth) / mass, jnp.where(sums.mass > 0, sums.missed / total, -1)
-        measured = Draft(climb.trial.T, loop.shares, worth, missed, losses, climb.rate)
+        measured = Draft(climb.trial.T, loop.shares, worth, missed, climb.rate)
         gain, lag = worth - loop.best.worth, jnp.where(hard.chase > 0, hard.chase * (target - worth), 0)
         return _Loop(
             climb=_moved(work, climb, sums.gain / mass, sums.gradient.T / mass, radius, losses) if slopes else climb,

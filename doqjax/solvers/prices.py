@@ -160,10 +160,13 @@ def _measure(work: WorkingSet, state: State, scales: Array) -> Found:
 def _use_up(work: WorkingSet, state: State, scales: Array) -> State:
     """Lower each price in turn until a limit is reached. With the decisions held, nothing lags behind it."""
 
-    def lower(step: Array, prices: Array) -> Array:
-        trial = prices - jnp.where(
-            jnp.arange(len(prices)) == step // HALVINGS, state.prices / 2 ** (3 + step % HALVINGS), 0
-        )
-        return jnp.where(_measure(work, replace(state, prices=trial), scales).excess.max() <= 0, trial, prices)
+    def lower(step: Array, kept: tuple[Array, Array]) -> tuple[Array, Array]:
+        prices, excess = kept
+        # The first step only measures.
+        lowered = (jnp.arange(len(prices)) == (step - 1) // HALVINGS) * state.prices / 2 ** (3 + (step - 1) % HALVINGS)
+        new = _measure(work, replace(state, prices=prices - lowered), scales).excess
+        # A lower price that spends hardly more would only misreport what the limit is worth.
+        spends = ((lowered > 0) & (new > 0.99 * excess)).any()
+        return where((step == 0) | (spends & (new.max() <= 0)), (prices - lowered, new), kept)
 
-    return replace(state, prices=lax.fori_loop(0, HALVINGS * len(scales), lower, state.prices))
+    return replace(state, prices=lax.fori_loop(0, HALVINGS * len(scales) + 1, lower, (state.prices, scales))[0])

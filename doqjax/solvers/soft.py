@@ -58,9 +58,6 @@ def anneal(
     seed: Array,
 ) -> Draft:
     """Take `steps` steps, in which both the blur, at first `heat` times the runner-up's lag, and the `pace` fade to 0."""
-    # A cell that is far from all others is much smaller than its radius, and steps without heat must not leave it.
-    extent = jnp.clip(4 * jnp.sqrt(2 * draft.rate * draft.losses), 0.01 * radius, radius)
-    reach = pace * jnp.where((heat > 0) | (draft.rate == 0), radius, extent)
     margin = jnp.minimum(jnp.maximum(draft.missed, 0).sum(), APART * abs(draft.worth))
     blur, words = jnp.where(heat > 0, heat * margin, 0), noise.bits(seed, (work.width,))
 
@@ -79,7 +76,7 @@ def anneal(
         updates, state = optimizer.update(-jnp.clip(allowed, -1e15, 1e15), state, decisions)
         if work.objective.limits:
             shares = optax.incremental_update(sums.sent / (sums.sent.sum() + 1e-30), shares, 1 - MEMORY)
-        return work.project(decisions + updates * (reach * left)[:, None]), shares, state
+        return work.project(decisions + updates * (pace * left * radius)[:, None]), shares, state
 
     first = (draft.decisions, draft.shares, optimizer.init(draft.decisions))
     decisions, shares, _ = repeat(soft.steps, step, first, lambda index, _: index < steps)

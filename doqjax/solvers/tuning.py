@@ -120,7 +120,7 @@ class Plan:
         crowding = np.clip(self.size * self.dimension / 230 - 1.1, 0, 1)
         wanted = (60 + 8 * min(self.size, 32)) * (1 + 2.3 * crowding)
         steps = min(wanted, self._soft_states / (self._batch * self.width)) * self._longer
-        move = Move(soft_steps=int(steps), heat=HEAT * crowding, pace=PACE)
+        move = Move(soft_steps=int(steps), heat=HEAT * max(crowding, 0.15), pace=PACE)
         return self._stage([move], Terms(slack=0.25 * self.dearness), hard=self._hard(1, self._sample, 0))
 
     def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008
