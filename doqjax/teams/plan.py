@@ -1,0 +1,75 @@
+"""The stages of a team's design, and the numbers that size them. They depend on a job's sizes alone."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from doqjax.engine.hardware import count
+from doqjax.methods import Alternating
+from doqjax.teams.turns import Stage
+from doqjax.teams.scene import Scene
+from doqjax.teams.views import CATEGORIES
+from doqjax.trees import working_dtype
+
+STATES, STATES_PER_ENTRY = 2**17, 256
+"""The size of a working set. A threshold that is fitted to so many states loses about 0.1% of its cell's loss."""
+SAMPLE, SAMPLE_PER_ENTRY = 4096, 32
+"""The states on which a start is improved before it is judged."""
+SEARCH = 2**27
+"""Scores of a small utility that go into the search for a start. They take about half a second."""
+TRAINING = 3000
+"""Steps for networks."""
+TURNS = 8
+"""They take a start close enough to its optimum to compare it with others."""
+
+
+def _stage(scene: Scene, rounds: float, turns: int = 1, states: float = np.inf, training: float = 0, **terms: Any) -> Stage:
+    work, bins, shakes = scene.work, max(1, int(scene.used.max())), terms.get("shakes")
+    numbers = {"rounds": max(1, int(rounds)), "begin": 1, "end": 1, "shakes": 0, "gain": 0, "movement": -1, "patience": 4}
+    flags = {"moves_code": True, "tightens": False}
+    return Stage(
+        turns=count(turns),
+        blocks=count(np.clip(round(min(states / work.width, work.blocks)), 1, None)),
+        groups=count(min(bins, max(CATEGORIES, 16 * max(scene.sizes))) if shakes else bins),
+        tries=count(6 if shakes or work.model.traits.black_box else 12),
+        training=count(np.ceil(training * ("network" in scene.kinds))),
+        **{name: np.asarray(terms.get(name, value), working_dtype()) for name, value in numbers.items()},
+        **{name: np.asarray(terms.get(name, value)) for name, value in flags.items()},
+    )
+
+
+def _sample(scene: Scene) -> int:
+    return max(SAMPLE, SAMPLE_PER_ENTRY * scene.book.length)
+
+
+def trial(scene: Scene, has_code: bool) -> Stage:
+    """A quick fit of the code, which shows what some cells are worth."""
+    return _stage(scene, 1, states=4 * max(SAMPLE, _sample(scene) // 2), moves_code=not has_code)
+
+
+def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
+    """`has_code` says that the design starts from decisions, to which the encoders are fitted first."""
+    work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
+    learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
+    steps = min(TRAINING * effort, getattr(method, "max_steps", None) or np.inf)
+    if isinstance(method, Alternating):
+        first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
+        return [first, stage(method.max_steps, training=200, begin=0.9, movement=method.tolerance, patience=1)]
+
+    stages = [stage(1, training=steps / 8, begin=0, end=0.1, moves_code=False)] * has_code
+    if "bins" in scene.kinds:
+        sample = _sample(scene)
+        scores = sum(scene.sizes) + 6 * len(scene.book.unit)
+        cost = (TURNS * min(sample, work.weights.size) * scores + work.weights.size) * work.model.effort
+        starts = np.clip(SEARCH / cost / (1000 if work.model.traits.black_box else 1), 4, 64) * effort
+        stages += [stage(1, 4 * TURNS if limited else TURNS, sample, shakes=2)]
+        if not learns:
+            stages += [stage(starts / 2, TURNS, sample, shakes=2, patience=np.inf)]
+            stages += [stage(starts / 2, TURNS, sample, shakes=1, patience=np.inf)]
+    if learns:
+        rounds = 48 if limited else 4 if work.model.traits.smooth else 16
+        stages += [stage(rounds, training=steps / rounds, begin=0.1 * has_code, end=1), stage(12 if limited else 1, training=20 * limited)]
+    else:
+        stages += [stage(60 * effort**0.5, gain=getattr(method, "tolerance", 0) * 3)]
+    return stages + [stage(60, training=20, tightens=True)] * limited

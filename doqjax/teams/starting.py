@@ -1,0 +1,91 @@
+"""The scene of a design, and the draft that it starts from."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from doqjax.engine.layout import Layout
+from doqjax.methods import Alternating
+from doqjax.solvers import driver, noise
+from doqjax.solvers.cells import assign_all
+from doqjax.engine.hardware import compiled
+from doqjax.solvers.working_set import WorkingSet, in_blocks
+from doqjax.task import Task
+from doqjax.teams import prices
+from doqjax.teams.scene import Draft, Scene
+from doqjax.teams.views import Bins
+from doqjax.trees import Tree, readable, replace, working_dtype
+
+LLOYD_STEPS = 200
+
+
+def first_draft(scene: Scene, bins: list[Bins | None], width: int, scales: Any) -> Draft:
+    """Cells of equal weight, where a view has bins, and entries that are yet to be fitted."""
+    book, work, real, whole = scene.book, scene.work, working_dtype(), working_dtype(int)
+    tables = readable(book.candidates)[:, np.arange(book.length) % book.candidates.shape[1]]
+    places = np.arange(width)
+    labels = [
+        np.minimum(places if own is None else places * size // own.used, size - 1)
+        for own, size in zip(bins, scene.sizes, strict=True)
+    ]
+    of_states = [np.zeros(work.weights.size) if own is None else own.of_states for own in bins]
+    per_limit = np.ones((len(work.objective.limits), *scene.valid.shape), real)
+    return Draft(
+        tables,
+        np.zeros(tables.shape[:2], real),
+        np.stack(in_blocks(of_states, work.weights.shape), 1).astype(whole),
+        np.array(labels, whole),
+        networks=(None,) * len(bins),
+        momenta=None,
+        prices=per_limit * prices.FIRST / (scales * len(bins)),
+        strides=per_limit * prices.LONGEST,
+        worth=np.array(-1, real),
+        shares=(scene.valid / scene.valid.sum(1, keepdims=True)).astype(real),
+        spent=per_limit,
+    )
+
+
+def with_central_code(task: Task, draft: Draft) -> Draft:
+    """For one sender: the decisions and the cells that would be best without limits, and with the state in view."""
+    work = replace(task.work, objective=replace(task.work.objective, limits=()))
+    method = task.method
+    state = method.init(work, task.start) if isinstance(method, Alternating) else driver.solve(method, work, task.start)
+    decisions = readable(state.best.decisions)
+    return draft._replace(tables=decisions[None, : task.size], bins=readable(_best_cells(work, decisions))[:, None])
+
+
+@compiled
+def _best_cells(work: WorkingSet, decisions: Any) -> Any:
+    return assign_all(work, decisions, jax.numpy.where(work.in_use, 0, np.nan))
+
+
+def with_networks(scene: Scene, draft: Draft, views: list[Tree], choice: int, has_cells: bool) -> tuple[Scene, Draft, list[Any]]:
+    """Each network starts from the nearest keys, under one of the readings of its view. Also returns the readers."""
+    from doqjax.teams import network, training  # flax is slow to import.
+
+    readers: list[Any] = [None] * len(views)
+    inputs, networks, bins = list(readers), list(readers), np.array(draft.bins)
+    for at in (at for at, kind in enumerate(scene.kinds) if kind == "network"):
+        readings = network.readings_of(views[at])
+        readers[at] = network.Reader.fit(views[at], readings[min(choice, len(readings) - 1)])
+        inputs[at] = jax.device_put(in_blocks(readers[at](views[at]), scene.work.weights.shape))
+        seed = (noise.mix(np.atleast_1d(scene.work.seed), at)[0] >> 1).astype(np.int32)
+        networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
+        bins[:, at] = network.all_cells(networks[at], inputs[at])
+    momenta = training.first_momenta(tuple(networks), draft.tables)
+    return replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks), momenta=momenta), readers
+
+
+def lloyd_labels(view: Tree, bins: Bins, weights: np.ndarray, size: int, width: int) -> np.ndarray:
+    """The labels of k-means on a view that has bins."""
+    rows = Layout.of(view, 1).ravel(view, np).astype(float)
+    mass = np.bincount(bins.of_states, weights, bins.used) + 1e-12
+    means = np.stack([np.bincount(bins.of_states, weights * column, bins.used) for column in rows.T], 1) / mass[:, None]
+    labels = np.arange(bins.used) * size // bins.used
+    for _ in range(LLOYD_STEPS):
+        member = (labels == np.arange(size)[:, None]) * mass
+        with np.errstate(invalid="ignore"):
+            centres = member @ means / member.sum(1, keepdims=True)
+        labels = np.nanargmin(((means[:, None] - centres) ** 2).sum(-1), 1)
+    return np.pad(labels, (0, width - bins.used), "edge")
