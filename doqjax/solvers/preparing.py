@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from doqjax.codes import slots_for
+from doqjax.engine.hardware import hardware
 from doqjax.engine.model import Model
 from doqjax.engine.states import States
 from doqjax.objective import Objective
@@ -20,13 +21,15 @@ from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length,
 
 MAX_BYTES = 2**28
 """The most that the states of a working set may take."""
+SMALL = 2**22
+"""So many numbers are quicker to copy than a program is to compile."""
 SCREENED = 2**24
 """Numbers that are screened at once."""
 COPIES = 1 / 8
 """Places that are added for copies of the states that matter most."""
 QUICK_STEPS = 24
 """Steps of the search for each optimum where there are many states. The anchors are then optima already."""
-PILOTS = 16
+PILOTS = 4
 """Decisions that every state is scored with, to find those that stand out."""
 
 
@@ -47,7 +50,9 @@ def prepare(
     search = exact_search(model, members, given is not None and not anchored)
     given = given if search and search.kind == "given" else None
     is_whole = source.count <= (wanted or FEW_STATES)
-    kept = min(source.count, wanted or enough_states(model, members, slots, objective.kind, search is not None))
+    enough = enough_states(model, members, slots, objective.kind, search is not None)
+    # Leaving out a few states would save little, and make the others' weights uneven.
+    kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
     kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
     is_whole &= kept == source.count
     shape = block_shape(
@@ -55,7 +60,7 @@ def prepare(
     )
     weights = held(source.weights)
 
-    def blocks_of(rows: Any) -> tuple[Tree, Any]:
+    def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
         """States and given optima. Rows that fill only the first block leave the others blank."""
         taken = held(
             (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
@@ -76,10 +81,14 @@ def prepare(
         draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
     else:
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        search, pilot = _pilot(model, planned, *blocks_of(ordinary), held(source.rows(ordinary)))
+        # A small working set lends its shape to the pilot, which then needs no program of its own.
+        is_small = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator
+        search, pilot = _pilot(
+            model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary))
+        )
         draw = _screened(pilot, source, kept, seed)
     draw = drawing.dealt(draw, shape[0] * shape[1], seed)
-    blocks, optima = blocks_of(draw.rows)
+    blocks, optima = blocks_of(draw.rows, shape)
     blocks = jax.device_put(blocks)
     search = planned(blocks)
 
