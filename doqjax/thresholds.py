@@ -18,7 +18,6 @@ from doqjax.engine.scoring import Pairs, table
 from doqjax.engine.states import as_states
 from doqjax.links import Link
 from doqjax.objective import WORST
-from doqjax.parts.search import BeamSearch
 from doqjax.trees import Tree, pytree, replace
 
 PROBES = 2**17
@@ -49,18 +48,8 @@ class NoThresholds(ValueError):
 def thresholds_of(quantizer: Any, *, low: Any = None, high: Any = None, state: Tree | None = None) -> Intervals:
     """The rising thresholds of an encoder that reads one number, and the index of each interval.
 
-    `indices[np.searchsorted(thresholds, x, "right")]` equals `encode(x)`, except at ties within rounding. An index
-    may have several intervals, or none. They are found by search, which can miss an interval that is narrower than
-    0.4% of its distance from 0 and has the same index on both sides.
-
-    Args:
-        quantizer: A quantizer, or one sender of a team.
-        low: The least number of interest. By default every number counts that the problem accepts.
-        high: The greatest.
-        state: An example of the encoder's input, for a quantizer that has never seen any.
-
-    Example:
-        >>> thresholds, indices = Quantizer(problems.squared_error(1), [0, 1, 3]).thresholds()
+    An index may have several intervals, or none. They are found by search, which can miss an interval that has the
+    same index on both sides, and is narrower than the steps of both grids.
     """
     layout = input_layout(quantizer, state)
     if not reads_one_number(layout):
@@ -79,7 +68,7 @@ def input_layout(quantizer: Any, state: Tree | None) -> Layout:
         return quantizer.inputs_from(jax.tree.map(lambda leaf: leaf[None], as_states(state))).layout
     if quantizer.inputs is not None:
         return quantizer.inputs
-    if quantizer.problem is not None and quantizer.problem.definition.state_shape in ((), (1,)):
+    if quantizer.problem is not None and quantizer.problem.definition.state_shape is not None:
         is_complex = any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(quantizer.code))
         return Layout.of(np.zeros(quantizer.problem.definition.state_shape, complex if is_complex else float))
     raise NoThresholds("this quantizer has seen no states: pass an example of one as state=")
@@ -163,8 +152,9 @@ class _Line:
         encoder, code = self.quantizer.encoder, self.quantizer.code
         model = self.model and replace(self.model, factors=None)
         if isinstance(encoder, BestUtility | Priced):
-            return self._mapped(encoder, model, _Values(code.decisions), points)[:, indices]
-        if isinstance(encoder, BeamSearch):
+            values = self._mapped(encoder, model, _Values(code.decisions), points)
+            return values[:, indices] if values.ndim == 2 else None
+        if model and isinstance(code.sizes, tuple):  # A search through parts.
             return self._mapped(BestUtility(), model, _Values(self.quantizer.decode(indices)), points)
         return None
 
@@ -174,7 +164,9 @@ class _Values(Table):
     """A table whose search returns the value of every index in place of the best one."""
 
     def search(self, model: Model, pairs: Pairs, block: Tree, link: Link, tolls: Array | None = None) -> Array:
-        values = link.expected(table(pairs, self.rows(model), block))
+        return self.best(link.expected(table(pairs, self.rows(model), block)), tolls)
+
+    def best(self, values: Array, tolls: Array | None) -> Array:
         return values if tolls is None else values - tolls[:, None]
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array as JaxArray
 from jax import lax
 
 import doqjax
@@ -17,7 +16,7 @@ from doqjax.codes import Table
 from doqjax.engine.hardware import plainly
 from doqjax.engine.layout import Layout
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Cells, Pairs, PerSlot, per_state
+from doqjax.engine.scoring import Cells, Pairs, PerPair, PerSlot, PerState, per_state
 from doqjax.files.c import numbers
 from doqjax.files.c.arrays import Array, flat, laid_out
 from doqjax.files.c.source import WIDTH, Block, Nodes, Statement, as_comment, declared_bytes, lines, pruned
@@ -41,14 +40,19 @@ class _PlainTable(Table):
     """A table that is searched one decision at a time. It decodes from the same flat rows, so C holds them once."""
 
     def search(self, model: Model, pairs: Pairs, block: Tree, link: Link, tolls: PerSlot | None = None) -> Cells:
-        def better(choice: tuple[Cells, JaxArray], entry: tuple[JaxArray, JaxArray]) -> tuple[Any, None]:
+        with jax.named_scope("Score each decision."):
+            values = lax.map(lambda z: per_state(lambda g: pairs.value(z, [], g), block), self.rows(model))
+        with jax.named_scope("Average over what may arrive."):
+            values = link.expected(values)
+        return self.best(values, tolls)
+
+    def best(self, values: PerPair, tolls: PerSlot | None) -> Cells:
+        def better(choice: tuple[Cells, PerState], entry: tuple[jax.Array, PerState]) -> tuple[Any, None]:
             (cells, best), (index, value) = choice, entry
             wins = value >= best
             return (jnp.where(wins, index, cells), jnp.where(wins, value, best)), None
 
-        with jax.named_scope("Score each decision."):
-            values = lax.map(lambda z: per_state(lambda g: pairs.value(z, [], g), block), self.rows(model))
-        values = link.expected(values) - (0 if tolls is None else tolls[:, None])
+        values = values if tolls is None else values - tolls[:, None]
         nothing = (jnp.full(values.shape[1], -1), jnp.full_like(values[0], -jnp.inf))
         with jax.named_scope("Take the best. The lowest index wins a tie, and NaN never wins."):
             return lax.scan(better, nothing, (jnp.arange(len(values)), values), reverse=True)[0][0]
@@ -59,19 +63,19 @@ class _PlainTable(Table):
         return jax.tree.map(lambda leaf: leaf[..., None], layout.unravel(row))
 
 
-def _encode(shared: Tree, state: Tree) -> JaxArray:
+def _encode(shared: Tree, state: Tree) -> jax.Array:
     encoder, model, code = shared
     return encoder.cells(model, code, jax.tree.map(lambda leaf: leaf[..., None], state))[..., 0]
 
 
-def _look_up(intervals: Intervals, state: Tree) -> JaxArray:
+def _look_up(intervals: Intervals, state: Tree) -> jax.Array:
     number = jax.tree.leaves(state)[0].reshape(())
     interval = (number >= intervals.thresholds).sum()
     indices = lax.dynamic_index_in_dim(intervals.indices, interval, 0, False, allow_negative_indices=False)
     return jnp.where(jnp.isnan(number), -1, indices)
 
 
-def _decode(code: Any, indices: JaxArray) -> Tree:
+def _decode(code: Any, indices: jax.Array) -> Tree:
     is_known = ((indices >= 0) & (indices < np.array(code.sizes))).all()
     decision = code.spread(indices[..., None])
     return jax.tree.map(lambda x: jnp.where(is_known, x[..., 0], np.nan * (1j if x.dtype.kind == "c" else 1)), decision)
