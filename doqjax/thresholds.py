@@ -63,12 +63,12 @@ def thresholds_of(quantizer: Any, *, low: Any = None, high: Any = None, state: T
 
 
 def input_layout(quantizer: Any, state: Tree | None) -> Layout:
-    """One input of the encoder, from an example, or else as the design saw it or the problem describes it."""
+    """One input of the encoder, from an example, or else as the design saw it or the problem says that it is one number."""
     if state is not None:
         return quantizer.inputs_from(jax.tree.map(lambda leaf: leaf[None], as_states(state))).layout
     if quantizer.inputs is not None:
         return quantizer.inputs
-    if quantizer.problem is not None and quantizer.problem.definition.state_shape is not None:
+    if quantizer.problem is not None and quantizer.problem.definition.state_shape in ((), (1,)):
         is_complex = any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(quantizer.code))
         return Layout.of(np.zeros(quantizer.problem.definition.state_shape, complex if is_complex else float))
     raise NoThresholds("this quantizer has seen no states: pass an example of one as state=")

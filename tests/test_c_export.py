@@ -202,7 +202,7 @@ def test_a_loaded_quantizer_gives_the_same_files_and_two_link_together(book, tmp
     first = (tmp_path / "two-bands.c").read_text()
     doq.export(reloaded(book, tmp_path), tmp_path / "two-bands.c")
     assert (tmp_path / "two-bands.c").read_text() == first and "void two_bands_encode(" in first
-    doq.export(doq.Quantizer(EE, POWERS), tmp_path / "other.c")
+    doq.export(doq.Quantizer(EE, POWERS), tmp_path / "other.c", state=np.ones(2))
     subprocess.run(["cc", *FLAGS, "-shared", "-fPIC", "two-bands.c", "other.c"], cwd=tmp_path, check=True)
 
 

@@ -48,7 +48,7 @@ def test_an_own_problem_decodes_without_its_utility(tmp_path):
 def test_version_1_as_documented_still_opens(tmp_path):
     header = {
         "format": "doqjax",
-        "version": 2,
+        "version": 1,
         "decisions": "decisions",
         "inputs": "inputs",
         "observes": False,

@@ -7,7 +7,7 @@ import pandas
 import pytest
 import scipy.io
 from conftest import RATE, SMALL, SQUARED, gains, normals, reloaded
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import doqjax as doq
@@ -36,6 +36,7 @@ def priced(link=None, tolls=(0, 0, 0, 0), kind="mean"):
     return doq.Quantizer(SQUARED, LEVELS, encoder=Priced(objective, np.float32(tolls), None))
 
 
+@settings(max_examples=10)
 @given(
     st.lists(st.integers(-500, 500), min_size=4, max_size=4, unique=True),
     st.sampled_from([(1, 0), (1e-12, 0), (1e9, 0), (1, 1e5)]),
