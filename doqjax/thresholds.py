@@ -63,7 +63,7 @@ def thresholds_of(quantizer: Any, *, low: Any = None, high: Any = None, state: T
 
 
 def input_layout(quantizer: Any, state: Tree | None) -> Layout:
-    """One input of the encoder, from an example, or else as the design saw it or the problem says that it is one number."""
+    """One input of the encoder, from an example, or else as the design saw it, unless it is one number."""
     if state is not None:
         return quantizer.inputs_from(jax.tree.map(lambda leaf: leaf[None], as_states(state))).layout
     if quantizer.inputs is not None:

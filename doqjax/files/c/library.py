@@ -199,7 +199,8 @@ def library(quantizer: Any, stem: str, header: str, layout: Layout, intervals: I
         )
         + f"\n{encode.head};",
         _comment(
-            f"Writes the decision, or NaN for an index out of range. Its variables take up to {stack[1]} bytes of stack.",
+            "Writes the decision, or NaN for an index out of range. "
+            f"Its variables take up to {stack[1]} bytes of stack.",
             *_described(decode.result, "decision"),
         )
         + f"\n{decode.head};",
