@@ -172,10 +172,15 @@ _OF_MATRICES: dict[str, Callable[..., Any]] = {
 _REWRITES: dict[str, Callable[..., Any]] = {
     **{name: _for_each_matrix(function) for name, function in _OF_MATRICES.items()},
     **{"fft": _fft, "conv_general_dilated": _convolution, "tile": _tile},
+    **dict.fromkeys(["fma", "fmuladd"], lambda a, b, c, **_: a * b + c),
+    "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
+    "empty": lambda *, shape, dtype, **_: jnp.zeros(shape, dtype),
 }
 
 
 def rewritten(equation: JaxprEqn) -> Callable[..., Any] | None:
     """A function of the equation's operands that gives its results, or None if it needs no rewriting."""
-    function = _REWRITES.get(equation.primitive.name)
+    name = equation.primitive.name
+    # Newer versions of JAX trace `searchsorted` and its like as one operation, which knows its own steps.
+    function = equation.primitive.to_lojax if name == "call_hi_primitive" else _REWRITES.get(name)
     return function and functools.partial(function, **equation.params)

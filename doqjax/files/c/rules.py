@@ -110,7 +110,7 @@ VIEWS: dict[str, Rule] = {
     "unstack": lambda _, e, x: _unstacked(x, e.params["axis"]),
     "iota": _iota,
     **dict.fromkeys(
-        ["copy", "stop_gradient", "optimization_barrier", "xla_metadata_value", "device_put", "name", "reshard"],
+        ["copy", "stop_gradient", "optimization_barrier", "xla_metadata_value", "device_put", "name", "stage"],
         lambda _, __, *arrays: list(arrays),
     ),
 }

@@ -17,7 +17,8 @@ from doqjax.files.c.numbers import Untranslatable
 from doqjax.files.c.rewrites import rewritten
 from doqjax.files.c.source import names_in
 
-_CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "xla_metadata_call", "composite", "remat2"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 
 LONGEST = 6
 """The operations in an expression that is still easy to read. Large arrays get more, to spare memory."""
@@ -69,8 +70,8 @@ class Translator(Writer):
             with jax.default_matmul_precision("highest"):
                 return self.run(jax.make_jaxpr(function)(*(atom.aval for atom in equation.invars)), operands)
         if name in _CALLS:
-            params = equation.params
-            return self.run(params.get("jaxpr") or params.get("call_jaxpr") or params["call"], operands)
+            key = next(key for key in ("jaxpr", "call_jaxpr", "call") if key in equation.params)
+            return self.run(equation.params[key], operands)
         own: dict[str, Callable[..., list[Array]]] = {"scan": _scan, "while": _while, "cond": _cond}
         rule = (own | {"custom_linear_solve": _solve} | rules.RULES).get(name)
         if rule is None and not numbers.is_operation(name):
@@ -112,7 +113,10 @@ def _advance(writer: Writer, carried: list[Array], following: Sequence[Array]) -
 
 def _scan(writer: Translator, equation: JaxprEqn, *operands: Array) -> list[Array]:
     params, length = equation.params, equation.params["length"]
-    fixed, moving = params["num_consts"], params["num_carry"]
+    if "ft_in" in params:  # Newer versions of JAX.
+        fixed, moving, _ = map(len, params["ft_in"].unpack())
+    else:
+        fixed, moving = params["num_consts"], params["num_carry"]
     constants = [writer.stored(array) for array in operands[:fixed]]
     carried = [writer.copy(array, "carried") for array in operands[fixed : fixed + moving]]
     remark = str(equation.source_info.name_stack)
