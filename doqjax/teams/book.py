@@ -12,7 +12,6 @@ from jaxtyping import Float, Int
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Flat, Model, feasible
 from doqjax.engine.scoring import Cells, Rows, cell_sums, spread
-from doqjax.engine.slopes import finite
 from doqjax.parts.code import Decoder, Parts
 from doqjax.parts.structure import Structure
 from doqjax.solvers import noise
@@ -31,10 +30,10 @@ def _fetched(table: Rows, rows: Cells) -> Float[Array, "dim states"]:
     return spread(table, rows)
 
 
-# One state's NaN must not spoil its cell's gradient, and an accelerator must add in the same order in every run.
+# An accelerator must add the slopes in the same order in every run.
 _fetched.defvjp(
     lambda table, rows: (spread(table, rows), (table, rows)),
-    lambda kept, slopes: (cell_sums(finite(slopes), kept[1], len(kept[0])), None),
+    lambda kept, slopes: (cell_sums(slopes, kept[1], len(kept[0])), None),
 )
 
 

@@ -133,6 +133,9 @@ class TeamRounds:
         link = matrices[0] if self.alone and matrices is not None else None
         self.task = task = Task(problem, states, rows if self.alone else 1, **options | {"method": method, "link": link})
         work, model = task.work, task.model
+        if model.factors:  # What is prepared for matrix products does not serve a state's own decision.
+            blocks = jax.tree.map(lambda leaf: np.moveaxis(readable(leaf), 1, -1), task.sample(task.source))
+            work = replace(work, rows=work.rows._replace(state=blocks))
         if is_joint:
             _check_table(sizes, task.source.count, model.dimension)
             members = None if problem.members is None else model.decision.ravel(problem.members, np)

@@ -11,7 +11,7 @@ from doqjax.codes import Code
 from doqjax.encoders import Nearest, Priced
 from doqjax.engine.hardware import hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Cells, Pairs, choose_in, per_state, table
+from doqjax.engine.scoring import Cells, Pairs, choose_in, table
 from doqjax.trees import Tree, pytree, replace
 
 
@@ -60,7 +60,7 @@ class PricedByIndex(Priced):
     def cells(self, model: Model, code: Any, block: Tree) -> Cells:
         if self.lacks_costs:
             raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
-        objective, decisions, prepared = self.objective, code.rows(model), per_state(model.prepare, block)
+        objective, decisions, prepared = self.objective, code.rows(model), model.prepared(block)
         rows = objective.row(model, block, prepared, self._best(model, block, prepared))
         worth = objective.link.expected(table(replace(objective, limits=()).pairs(model), decisions, rows))
         for limit in objective.limits:

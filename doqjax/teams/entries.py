@@ -13,7 +13,7 @@ from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
 from doqjax.solvers.ascent import Columns, Each
 from doqjax.teams.scene import Draft, Scene, cells_of
-from doqjax.trees import Scalar
+from doqjax.trees import Scalar, replace
 
 CANDIDATES = 16
 """The entries that are tried at once in every cell."""
@@ -47,7 +47,7 @@ def _refit_part(scene: Scene, draft: Draft, part: Array, refit: Refit, seed: Arr
     def project(z: Columns) -> Columns:
         return pick(scene.book.project(work.model, put(draft.tables, z.T, part)), part).T
 
-    def block(z: Columns, index: Array) -> tuple[Array, Array]:
+    def block(z: Columns, scene: Scene, index: Array) -> tuple[Array, Array]:
         sent = cells_of(draft, index)
         values, received, chances = scene.outcomes(put(draft.tables, z.T, part), sent, index)
         worth, rows = scene.priced(draft, values, sent[:, None]) * chances, pick(scene.book.rows(received), part)
@@ -57,7 +57,9 @@ def _refit_part(scene: Scene, draft: Draft, part: Array, refit: Refit, seed: Arr
 
     def means(z: Columns, slopes: bool) -> tuple[Each, Columns]:
         def sums(index: Array) -> tuple[Columns, Array]:
-            return jax.grad(block, has_aux=True)(z, index) if slopes else (0 * z, block(z, index)[1])
+            if not slopes:
+                return 0 * z, block(z, scene, index)[1]
+            return jax.grad(block, has_aux=True)(z, replace(scene, slopes=True), index)
 
         gradient, totals = scene.total(sums, refit.first, refit.blocks, (0 * z, jnp.zeros((len(start), 2))))
         mass = jnp.maximum(totals[:, 1], 1e-30)

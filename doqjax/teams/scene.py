@@ -1,5 +1,6 @@
 """What a team's design works on, and the one definition of what the senders' indices are worth."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from doqjax.engine.hardware import Count, fenced, hardware, repeat
-from doqjax.engine.scoring import Pairs, PerState, cell_sums, per_state, pick, table
+from doqjax.engine.scoring import Pairs, PerState, cell_sums, per_pair, per_state_fenced, pick, table
 from doqjax.engine.slopes import finite
 from doqjax.objective import Row
 from doqjax.solvers import noise
@@ -56,7 +57,8 @@ class Scene:
     used: Int[Array, " senders"]  # The bins of each sender; 0 for one who has a network or a search.
     ordered: Bool[Array, " senders"]  # Whether neighbouring bins are alike, as categories need not be.
     sizes: tuple[int, ...] = static()
-    kinds: tuple[str, ...] = static()  # "bins", "network" or "search".
+    kinds: tuple[str, ...] = static()  # "bins", "network", "search" or "held".
+    slopes: bool = static(default=False)  # Whether values can be differentiated by the tables.
 
     @property
     def valid(self) -> Any:
@@ -87,7 +89,16 @@ class Scene:
         model, objective = self.work.model, self.work.objective
         pairs = [replace(objective, limits=()).pairs(model)]
         pairs += [Pairs(lambda z, _, row, at=at: self._cost(at, z, row)) for at in self.costs]  # type: ignore[misc]
-        return jnp.stack([table(each, decisions, rows) for each in pairs])
+
+        def scored(pairs: Pairs) -> Array:
+            if not self.slopes:
+                return table(pairs, decisions, rows)
+            parts, value = pairs.parts(decisions, rows), jax.value_and_grad(pairs.value, (0, 1))
+            values, slopes = fenced(functools.partial(per_pair, value), *lax.stop_gradient(parts), rows)
+            moves = jax.tree.map(_moved, slopes, (parts[0][..., None], parts[1]))
+            return values + sum(move.sum(range(1, move.ndim - 1)) for move in jax.tree.leaves(moves))
+
+        return jnp.stack([scored(each) for each in pairs])
 
     def _cost(self, at: int, z: Array, row: Row) -> Array:
         cost: Any = self.work.objective.limits[at].cost
@@ -99,11 +110,16 @@ class Scene:
 
         def one(entries: Array, row: Row) -> Array:
             z = self._decision(entries)
-            worth = objective.worth(model, model.score(z, row.prepared), row)
+            features = model.features(row.state) if model.factors else row.prepared
+            worth = objective.worth(model, model.score(z, features), row)
             return jnp.stack([worth, *(self._cost(at, z, row) for at in self.costs)])
 
         def scored(alternative: Array) -> Array:
-            return fenced(lambda *blocks: per_state(one, *blocks), entries(alternative), rows)
+            own = entries(alternative)
+            if not self.slopes:
+                return per_state_fenced(one, own, rows)
+            slopes, values = per_state_fenced(jax.jacrev(lambda *args: (one(*args),) * 2, has_aux=True), lax.stop_gradient(own), rows)
+            return values + _moved(slopes, own).sum((1, 2))
 
         room = hardware().values // (8 * len(rows.best) * max(model.dimension, self.book.unit.size))
         together = max(each for each in range(1, max(1, room) + 1) if len(alternatives) % each == 0)
@@ -158,6 +174,11 @@ class Scene:
             return jax.tree.map(jnp.add, sums, function(lax.rem(jnp.asarray(first + offset, int), self.work.blocks)))
 
         return repeat(blocks, add, zeros)
+
+
+def _moved(slopes: Array, inputs: Array) -> Array:
+    """Zeros with these slopes. The engine's quick maps lose custom derivatives, so slopes are taken inside them."""
+    return finite(slopes) * finite(inputs - lax.stop_gradient(inputs))
 
 
 def _of_each(numbers: Array, indices: Array) -> Array:

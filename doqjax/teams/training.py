@@ -16,7 +16,7 @@ from doqjax.solvers.soft import decision_adam
 from doqjax.teams import network
 from doqjax.teams.book import Tables
 from doqjax.teams.scene import Draft, Scene, cells_of
-from doqjax.trees import Scalar, Tree
+from doqjax.trees import Scalar, Tree, replace
 
 BATCH = 256
 """States in a step."""
@@ -86,7 +86,7 @@ def _soft_worth(params: tuple[Tree, Tables], scene: Scene, draft: Draft, heat: S
 
 def refit_networks(scene: Scene, draft: Draft, training: Training, seed: Array) -> Draft:
     book, model, shape = scene.book, scene.work.model, draft.tables.shape
-    moves_code = book.is_differentiable(model)
+    scene = replace(scene, slopes=book.is_differentiable(model))
 
     def step(index: Array, carry: tuple[Tree, Tables, Tree]) -> tuple[Tree, Tables, Tree]:
         networks, tables, (of_networks, of_code) = carry
@@ -98,7 +98,7 @@ def refit_networks(scene: Scene, draft: Draft, training: Training, seed: Array) 
             jax.tree.map(lambda old, update, size=size: old + RATE * pace * _caution(size) * update, *pair)
             for size, *pair in zip(scene.sizes, networks, updates, strict=True)
         )
-        if moves_code:
+        if scene.slopes:
             # Only the part of the gradient that the space allows should set the size of a step.
             slope = finite(slopes[1])
             probe = 0.01 * shape[-1] / (abs(slope).sum(-1, keepdims=True) + 1e-20)
