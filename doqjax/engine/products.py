@@ -17,7 +17,11 @@ CANCELLED = 1e-4
 
 
 def products(a: OfDecisions, b: OfStates) -> OfPairs:
-    return jnp.moveaxis(lax.dot_general(a, b, (((3,), (1,)), ((1,), (0,))), precision="highest"), 0, 1)
+    (slots, batch, rows, terms), states = a.shape, b.shape[2:]
+    # As plain matrices, since a CPU takes many small products where an operand has further axes.
+    a, b = a.swapaxes(0, 1).reshape(batch, slots * rows, terms), b.reshape(batch, terms, -1)
+    result = jnp.matmul(*((a[0], b[0]) if batch == 1 else (a, b)), precision="highest")
+    return result.reshape(batch, slots, rows, *states).swapaxes(0, 1)
 
 
 def _centred(a: OfDecisions, b: OfStates) -> tuple[OfDecisions, OfStates]:
@@ -68,6 +72,8 @@ def with_own(a: OfDecisions, b: OfStates, cells: Cells, distance: bool) -> Float
         if hardware().accelerator
         else a.at[cells].get(mode="clip", wrap_negative_indices=False)
     )
+    if b.shape[2] > 1 and not distance:
+        return jnp.einsum("nbrt,nbtc->brcn", own, jnp.moveaxis(b, -1, 0))
     own, b = own[:, :, :, None], b.transpose(3, 0, 2, 1)[:, :, None]
     # As a product with ones, since a CPU is slow both to sum a short axis and to take many tiny products.
     return jnp.moveaxis(((own - b) ** 2 if distance else own * b) @ jnp.ones(a.shape[-1], a.dtype), 0, -1)

@@ -1,8 +1,4 @@
-"""The encoder of a code in parts: a beam search on the true utility, one part after another.
-
-The candidates for a beam's places are dealt into groups, and each group keeps its best one. That loses little
-against keeping the best of all, and needs no sorting.
-"""
+"""The encoder of a code in parts: a beam search on the true utility, one part after another."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +13,7 @@ from jaxtyping import Float, Int
 from doqjax.engine import scoring
 from doqjax.engine.hardware import fenced, hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import PerState, Rows, choose_in, per_state, pick, put
+from doqjax.engine.scoring import Rows, choose_in, per_state, per_state_fenced, pick, put
 from doqjax.engine.slopes import finite
 from doqjax.parts.code import PartCells, Parts, Point
 from doqjax.trees import Tree, pytree, static
@@ -66,39 +62,37 @@ class BeamSearch:
 
     def cells(self, model: Model, code: Parts, block: Tree) -> PartCells:
         """Each state's indices, which are all -1 where every utility that was tried is NaN."""
-        return self.search(model, code, per_state(model.prepare, block))
-
-    def search(self, model: Model, code: Parts, prepared: Tree) -> PartCells:
-        parts, slots, _ = code.entries.shape
+        (parts, slots, _), prepared = code.entries.shape, model.prepared(block)
         if parts == 1:
             return scoring.choose(model.pairs, _alone(code, code.entries[0]), prepared).cells[None]
         width, sizes = self.width, jnp.asarray(code.sizes)
-        score = functools.partial(score_of, model, code)
+        score, features = functools.partial(score_of, model, code), per_state_fenced(model.features, block)
 
         def scored(cells: Array, points: BeamPoints) -> Beam:
             if self.screen != "slopes":
-                return Beam(cells, points, _each(score, points, prepared), None, None)
-            scores, slopes = _each(jax.value_and_grad(score), points, prepared)
+                return Beam(cells, points, _each(score, points, features), None, None)
+            scores, slopes = _each(jax.value_and_grad(score), points, features)
             return Beam(cells, points, scores, finite(slopes), None)
 
         def extend(step: Array, beam: Beam) -> Beam:
             part = step % parts
             entries, bends = pick((code.entries, self.bends), part)
-            # A small part repeats its entries, so that every group has some.
-            rows = jnp.arange(slots) * sizes[part] // slots
             if self.sweeps > 1:
                 chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
                 beam = beam._replace(points=beam.points - chosen)
             if self.screen == "utility":
-                values = every_score(score, entries[rows], beam.points, prepared)
+                values = every_score(score, entries, beam.points, features)
             elif self.screen == "alone":
-                values = scoring.table(model.pairs, _alone(code, entries[rows]), prepared)[:, None] + beam.scores
+                values = scoring.table(model.pairs, _alone(code, entries), prepared)[:, None] + beam.scores
             else:
                 assert beam.slopes is not None and beam.shortfall is not None
                 curvature = jnp.maximum(jnp.nan_to_num(beam.shortfall[0] / beam.shortfall[1]), 0)
-                values = beam.scores + jnp.tensordot(entries[rows], beam.slopes, 1) - bends[rows, None, None] * curvature
-            winners, promised = _best_of_groups(values, width)
-            own, parents = rows[winners // width], winners % width
+                values = beam.scores + jnp.tensordot(entries, beam.slopes, 1) - bends[:, None, None] * curvature
+            unused = (np.arange(slots) >= sizes[part])[:, None, None]
+            if self.screen != "slopes":
+                unused |= _repeats(beam.cells, part)
+            winners, promised = _survivors(jnp.where(unused, jnp.nan, values).reshape(slots * width, -1), width)
+            own, parents = divmod(winners, width)
             cells, points = (jnp.take_along_axis(x, parents[None], 1, mode="clip") for x in beam[:2])
             cells, points = put(cells, own, part), points + scoring.spread(entries, own)
             if self.screen == "utility":
@@ -110,24 +104,23 @@ class BeamSearch:
             return after._replace(shortfall=MEMORY * beam.shortfall + found)
 
         # The first part's candidates are the same for all the states, so they are scored as a table is.
-        amount = -(-code.sizes[0] // width) * width
-        rows = np.arange(amount) * code.sizes[0] // amount
+        rows = np.arange(max(code.sizes[0], width)) % code.sizes[0]
         values = scoring.table(model.pairs, _alone(code, code.entries[0][rows]), prepared)
-        own = jnp.asarray(rows)[_best_of_groups(values, width)[0]]
+        own = _survivors(jnp.where((np.arange(len(rows)) == rows)[:, None], values, jnp.nan), width)[0]
         points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
         beam = scored(jnp.broadcast_to(own, (parts, *own.shape)), points)
         if beam.slopes is not None:
             rows = np.arange(width) % code.sizes[1]
             probes = code.entries[1][rows].T[..., None]
-            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, prepared)
+            missed = beam.scores + (beam.slopes * probes).sum(0) - _each(score, points + probes, features)
             beam = beam._replace(shortfall=_shortfall(missed, self.bends[1][rows, None]))
         beam = lax.fori_loop(1, parts * self.sweeps, extend, beam)
         best = choose_in(beam.scores).cells
         return jnp.where(best < 0, -1, jnp.take_along_axis(beam.cells, best[None, None], 1, mode="clip")[:, 0])
 
 
-def score_of(model: Model, code: Parts, point: Point, prepared: Tree) -> Array:
-    return model.score(code.decoder(point), prepared)
+def score_of(model: Model, code: Parts, point: Point, features: Tree) -> Array:
+    return model.score(code.decoder(point), features)
 
 
 def _alone(code: Parts, entries: Rows) -> Rows:
@@ -135,30 +128,50 @@ def _alone(code: Parts, entries: Rows) -> Rows:
     return jax.vmap(code.decoder)(code.centre + entries)
 
 
-def _each(function: Callable[[Point, Tree], Any], points: BeamPoints, prepared: Tree) -> Any:
+def _each(function: Callable[[Point, Tree], Any], points: BeamPoints, features: Tree) -> Any:
     """Map a function of one point and one state over a beam."""
-    return fenced(jax.vmap(functools.partial(per_state, function), (1, None), -2), points, prepared)
+    return fenced(jax.vmap(functools.partial(per_state, function), (1, None), -2), points, features)
 
 
-def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: BeamPoints, prepared: Tree) -> Candidates:
+def every_score(score: Callable[[Point, Tree], Array], entries: Rows, points: BeamPoints, features: Tree) -> Candidates:
     """The score of each point with each entry added."""
 
     def one(entry: Point) -> BeamScores:
-        return jax.vmap(lambda own: per_state(lambda z, g: score(z + entry, g), own, prepared), 1)(points)
+        return jax.vmap(lambda own: per_state(lambda z, g: score(z + entry, g), own, features), 1)(points)
 
     tile = int(np.gcd(len(entries), hardware().tile))
     values = lax.map(functools.partial(fenced, jax.vmap(one)), entries.reshape(-1, tile, entries.shape[1]))
     return values.reshape(len(entries), *points.shape[1:])
 
 
-def _best_of_groups(values: Float[Array, "... states"], groups: int) -> tuple[Array, BeamScores]:
-    """Deal the candidates into equal consecutive groups. Returns each group's best one, and its value."""
-    grouped = values.reshape(groups, -1, values.shape[-1])
-    cells, best, _ = jax.vmap(choose_in)(grouped)
-    winners = jnp.maximum(cells, 0) + grouped.shape[1] * np.arange(groups)[:, None]
-    return winners, jnp.where(cells < 0, jnp.nan, best)
+def _survivors(values: Float[Array, "candidates states"], width: int) -> tuple[Array, BeamScores]:
+    """About the best `width` candidates, and their values. The very best is always among them.
+
+    Sorting is slow, so the candidates are dealt into groups, and only the best of each is ranked. With an odd number
+    of groups, neither a good entry's candidates nor a good place's meet in one.
+    """
+    groups = min(len(values), width * (4 if width <= 8 else 2) + 1)  # Ranking takes groups² comparisons.
+    values = jnp.pad(values, [(0, -len(values) % groups), (0, 0)], constant_values=np.nan)
+    cells, best, _ = (x.reshape(groups, -1) for x in choose_in(values.reshape(len(values) // groups, -1)))
+    order = np.arange(groups)[:, None]
+
+    def count(rival: Array, ranks: Array) -> Array:
+        theirs = pick(best, rival)
+        return ranks + ((theirs > best) | ((theirs == best) & (rival < order)))
+
+    ranks = lax.fori_loop(0, groups, count, jnp.zeros(best.shape, int), unroll=8)
+    chosen = jnp.where(ranks == np.arange(width)[:, None, None], order, 0).sum(1)
+    cells, best = (jnp.take_along_axis(x, chosen, 0, mode="clip") for x in (cells, best))
+    return jnp.where(cells < 0, 0, cells * groups + chosen), jnp.where(cells < 0, jnp.nan, best)
 
 
-def _shortfall(found: BeamScores, expected: Array) -> tuple[PerState, PerState] | Array:
+def _repeats(cells: Array, part: Array) -> Array:
+    """The places of a beam that equal an earlier one in every other part."""
+    ignored = (np.arange(len(cells)) == part)[:, None, None, None]
+    same = ((cells[:, :, None] == cells[:, None]) | ignored).all(0)
+    return (same & np.tri(cells.shape[1], k=-1, dtype=bool)[..., None]).any(1)
+
+
+def _shortfall(found: BeamScores, expected: Array) -> Float[Array, "2 states"]:
     usable = jnp.isfinite(found)
     return jnp.stack([jnp.where(usable, found, 0).sum(0), jnp.where(usable, expected, 0).sum(0)])
