@@ -23,16 +23,18 @@ Tables = Float[Array, "parts entries dim"]
 
 POOL = 256
 """The candidates that entries start from."""
+LONG = 32
+"""Longer decisions are quicker to fetch and to score in rows than in columns."""
 
 
 @jax.custom_vjp
 def _fetched(table: Rows, rows: Cells) -> Float[Array, "dim states"]:
-    return spread(table, rows)
+    return jnp.take(table, rows, 0, mode="clip").T if table.shape[1] > LONG else spread(table, rows)
 
 
 # An accelerator must add the slopes in the same order in every run.
 _fetched.defvjp(
-    lambda table, rows: (spread(table, rows), (table, rows)),
+    lambda table, rows: (_fetched(table, rows), (table, rows)),
     lambda kept, slopes: (cell_sums(slopes, kept[1], len(kept[0])), None),
 )
 
@@ -113,7 +115,7 @@ def joint_book(work: WorkingSet, sizes: tuple[int, ...], members: Rows | None) -
 
 
 def book_in_parts(work: WorkingSet, structure: Structure) -> Book:
-    own, decoder, parts = structure.rivals[0].own > 0, structure.decoder, len(structure.sizes)
+    own, decoder, parts = structure.masks.own > 0, structure.decoder, len(structure.sizes)
     columns = tuple(tuple(np.flatnonzero(mask).tolist()) for mask in own)
     groups = np.array(work.model.traits.groups)
     apart = structure.kind == "rule" or (structure.kind == "product" and sum(len(set(groups[m])) for m in own) == len(set(groups)))

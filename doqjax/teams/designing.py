@@ -11,7 +11,7 @@ import numpy as np
 from doqjax import codes
 from doqjax.checks import check_count
 from doqjax.codes import Table
-from doqjax.encoders import Encoder
+from doqjax.encoders import Encoder, Priced
 from doqjax.engine.black_box import reporting
 from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.layout import Layout
@@ -217,16 +217,34 @@ class TeamRounds:
         work, model = self.scene.work, self.scene.work.model
         pairs = zip(work.objective.limits, draft.prices[:, 0], strict=True)
         objective = replace(work.objective, limits=tuple(replace(each, price=own if each.per_index else own[0]) for each, own in pairs))
-        tolls = sum(each.price * each.index_costs(draft.networks[0]) for each in objective.limits if not each.cost)
+        tolls = sum(each.price * (-each.limit if each.cost else each.index_costs(draft.networks[0])) for each in objective.limits)
         stands_in = objective.kind != "mean" and work.search.anchors is not None and model.optimum_is != "value"
         anchors = model.decision.unravel(work.search.anchors) if stands_in else None
-        return PricedByIndex(objective, tolls + np.where(draft.shares[0] > 0, 0, np.nan).astype(draft.shares.dtype), anchors, model.optimum_is)
+        encoder = PricedByIndex(objective, np.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
+        return encoder.with_tables(model, Table(self._decisions(draft)))
+
+    def _decisions(self, draft: Draft) -> Tree:
+        return self.task.model.decision.unravel(draft.tables[0] * np.asarray(self.scene.book.unit))
+
+    def _in_order(self, draft: Draft) -> Draft:
+        """The same team, with indices that rise with the views. A noisy link has chosen its own order."""
+        book = self.scene.book
+        labels, tables, prices, shares = map(np.array, (draft.labels, draft.tables, draft.prices, draft.shares))
+        for at, (bins, size) in enumerate(zip(self.bins, self.sizes, strict=True)):
+            if bins and self.scene.links is None:
+                order = np.array(list(dict.fromkeys([*labels[at, : bins.used].tolist(), *range(size)])))
+                labels[at], prices[:, at, :size], shares[at, :size] = np.argsort(order)[labels[at]], prices[:, at, order], shares[at, order]
+                if book.is_joint:
+                    tables = tables.reshape(*self.sizes, -1).take(order, at).reshape(tables.shape)
+                else:
+                    tables[at, :size] = tables[at, order]
+        return draft._replace(labels=labels, tables=tables, prices=prices, shares=shares)
 
     def quantizer(self, state: State) -> Quantizer:
         if not is_concrete(state):
             raise ValueError("take this solver's quantizer outside jit, vmap and grad")
         state, task, book = jax.device_get(state), self.task, self.scene.book
-        draft, model = state.best, replace(task.model, numbers=[])
+        draft, model = self._in_order(state.best), replace(task.model, numbers=[])
         limits, encoders = self._limits(draft, state.done), tuple(self._encoder(draft, at) for at in range(len(self.sizes)))
         history = self.scene.work.objective.in_own_units(model.traits.log, state.history[: state.round])
         inputs = self.seen[0].layout if self.seen else model.state
@@ -234,9 +252,11 @@ class TeamRounds:
         common = {"info": Info(state.converged, state.steps, history), "traced": model, "inputs": inputs}
         common |= {"observes": self.observes, "priced": limits, "state": model.state}
         if self.structure is None:
-            decisions = model.decision.unravel(draft.tables[0] * np.asarray(book.unit))
-            central = joint_central(task.problem, decisions, model, model.state)
+            central = joint_central(task.problem, self._decisions(draft), model, model.state)
             if not self.is_team:
+                # A cost that ignores the state becomes a table, which a file can hold.
+                priced = Priced(replace(task.objective, limits=limits), 0, None).with_tables(task.model, central.code)
+                common["priced"] = priced.objective.limits
                 return Sender(task.problem, central.code, encoders[0], task.objective.link, **common)
             code: Any = Joint(Table(central.decisions), self.sizes)
         else:

@@ -55,7 +55,7 @@ class Lookup:
 
 @pytree
 class PricedByIndex(Priced):
-    """`Priced`, where the price of a cost may depend on the index that is sent."""
+    """`Priced`, where the price of a cost may depend on the index that is sent. Its tolls refund the limits."""
 
     def cells(self, model: Model, code: Any, block: Tree) -> Cells:
         if self.lacks_costs:
@@ -66,7 +66,7 @@ class PricedByIndex(Priced):
         for limit in objective.limits:
             if cost := limit.cost:
                 costs = table(Pairs(lambda z, _, g, cost=cost: cost(model.decision.unravel(z), g)), decisions, block)  # type: ignore[misc]
-                worth -= jnp.reshape(limit.price, (-1, 1)) * (objective.link.expected(costs) - limit.limit)
+                worth -= jnp.reshape(limit.price, (-1, 1)) * objective.link.expected(costs)
         return choose_in(worth, self.tolls).cells
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:

@@ -1,8 +1,10 @@
 """The stages of a team's design, and the numbers that size them. They depend on a job's sizes alone."""
 
 import functools
+import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from doqjax.engine.hardware import count
@@ -18,8 +20,10 @@ SAMPLE, SAMPLE_PER_ENTRY = 4096, 32
 """The states on which a start is improved before it is judged."""
 SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
-TRAINING = 3000
-"""Steps for networks."""
+TRAINING, LONG_TRAINING = 2000, 8000
+"""Steps for networks that read a few numbers, and for those that read 64 or more."""
+MOST_TRAINING = 2**18
+"""Steps times indices. With many indices a step is dear, and k-means leaves little to gain."""
 TURNS = 8
 """They take a start close enough to its optimum to compare it with others."""
 
@@ -52,7 +56,9 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     """`has_code` says that the design starts from decisions, to which the encoders are fitted first."""
     work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
     learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
-    steps = min(TRAINING * effort, getattr(method, "max_steps", None) or np.inf)
+    read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
+    steps = np.clip(min(LONG_TRAINING * read / 64, LONG_TRAINING, MOST_TRAINING / max(scene.sizes)), TRAINING, None)
+    steps = min(steps * effort, getattr(method, "max_steps", None) or np.inf)
     if isinstance(method, Alternating):
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
         return [first, stage(method.max_steps, training=200, begin=0.9, movement=method.tolerance, patience=1)]

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from doqjax.engine.hardware import Count, fenced, hardware, repeat
-from doqjax.engine.scoring import Pairs, PerState, cell_sums, per_pair, per_state_fenced, pick, table
+from doqjax.engine.scoring import Pairs, PerState, cell_sums, per_pair, per_row, per_state_fenced, pick, table
 from doqjax.engine.slopes import finite
 from doqjax.objective import Row
 from doqjax.solvers import noise
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.teams.book import Book, Tables
+from doqjax.teams.book import LONG, Book, Tables
 from doqjax.teams.links import all_outcomes, arrivals
 from doqjax.trees import Scalar, Tree, pytree, replace, static
 
@@ -107,6 +107,7 @@ class Scene:
     def values_of(self, entries: Any, alternatives: Array, rows: Row) -> Values:
         """`entries(alternative)` gives each state's own entries, with shape (parts, dim, states)."""
         model, objective = self.work.model, self.work.objective
+        mapped = per_row if model.dimension > LONG else per_state_fenced
 
         def one(entries: Array, row: Row) -> Array:
             z = self._decision(entries)
@@ -117,8 +118,8 @@ class Scene:
         def scored(alternative: Array) -> Array:
             own = entries(alternative)
             if not self.slopes:
-                return per_state_fenced(one, own, rows)
-            slopes, values = per_state_fenced(jax.jacrev(lambda *args: (one(*args),) * 2, has_aux=True), lax.stop_gradient(own), rows)
+                return mapped(one, own, rows)
+            slopes, values = mapped(jax.jacrev(lambda *args: (one(*args),) * 2, has_aux=True), lax.stop_gradient(own), rows)
             return values + _moved(slopes, own).sum((1, 2))
 
         room = hardware().values // (8 * len(rows.best) * max(model.dimension, self.book.unit.size))

@@ -20,11 +20,11 @@ from doqjax.trees import Scalar, Tree, replace
 
 BATCH = 256
 """States in a step."""
-ALL, LIKELIEST = 16, 8
+ALL, LIKELIEST = 16, 4
 """A step scores every index of a sender who has up to ALL, and otherwise the LIKELIEST."""
-RATE, CODE_RATE, LAST_RATE = 0.05, 0.03, 0.02
+RATE, CODE_RATE, LAST_RATE = 0.03, 0.06, 0.02
 """The first step of a weight and of an entry's coordinate, and the share of it that is left at the end."""
-HEAT = 0.3
+HEAT = 1.0
 """The first reward for a choice's entropy, as a share of the lead of a state's best index over its next."""
 
 _NETWORKS, _CODE = optax.scale_by_adam(b2=0.99), decision_adam(1.0, 0.9, 0.99)
