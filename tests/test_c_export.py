@@ -17,6 +17,7 @@ from doqjax.encoders import Nearest, Priced
 from doqjax.limits import MeanCost
 from doqjax.links import as_link
 from doqjax.objective import Objective
+from doqjax.standards import givens
 from doqjax.trees import replace, take
 
 pytestmark = needs_compiler
@@ -142,17 +143,39 @@ def test_designed_encoders(options, tmp_path):
     assert_agrees(doq.design(RATE, gains(SMALL), **options), gains(SMALL, seed=1), tmp_path)
 
 
+def zero_forcing(*beams):
+    precoders = jnp.linalg.inv(jnp.stack(beams)).T
+    return precoders / jnp.linalg.norm(precoders)
+
+
 @slow
 @pytest.mark.parametrize(
     "problem, code, draw",
     [
         (doq.problems.beamforming(tx=8), doq.codes.Sum((16, 16, 8)), lambda seed: channels(SMALL, 8, seed=seed)),
         (doq.problems.sum_rate(4, noise=1, max_power=5), doq.codes.Product((4, 4)), lambda seed: gains(SMALL, 4, seed)),
+        (
+            doq.problems.multiuser(users=2, tx=2, noise=0.1),
+            doq.codes.Rule(zero_forcing, [doq.spaces.Sphere(2, complex)] * 2, (8, 8)),
+            lambda seed: channels(SMALL, 2, 2, seed=seed),
+        ),
     ],
-    ids=["sum", "product"],
+    ids=["sum", "product", "rule"],
 )
 def test_codes_in_parts(problem, code, draw, tmp_path):
-    assert_agrees(doq.design(problem, draw(0), code), draw(1), tmp_path)
+    quantizer, states = doq.design(problem, draw(0), code), draw(1)
+    assert_agrees(quantizer, states, tmp_path)
+    doq.export(quantizer, tmp_path / "book.jax")
+    encoder = jax.export.deserialize(bytearray((tmp_path / "book.jax").read_bytes()))
+    assert (encoder.call(jnp.asarray(states)) == quantizer.encode(states)).mean() > 0.995
+    with pytest.warns(UserWarning, match="without an encoder"):
+        doq.export(quantizer, tmp_path / "book.npy")
+
+
+def test_a_standard_goes_to_c_and_is_too_long_for_a_table(tmp_path):
+    assert_agrees(givens(tx=4), channels(SMALL, 4), tmp_path)
+    with pytest.raises(ValueError, match=r"18 bits has too many decisions to list in .*: export it to \.c"):
+        doq.export(givens(tx=4), tmp_path / "book.mat")
 
 
 @slow
@@ -208,11 +231,8 @@ def test_a_loaded_quantizer_gives_the_same_files_and_two_link_together(book, tmp
 
 def test_the_program_in_the_manual_prints_what_it_says(tmp_path, monkeypatch):
     page = (Path(__file__).parent.parent / "docs/device.md").read_text()
-    python, program, command, output = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in KINDS)
+    python, program, command, output = re.findall(r"```\w+\n(.*?)```", page, re.S)[:4]
     monkeypatch.chdir(tmp_path)
     exec(python, {})
     Path("main.c").write_text(program)
     assert subprocess.check_output(command, shell=True, text=True) == output
-
-
-KINDS = ("python", "c", "sh", "text")

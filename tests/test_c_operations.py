@@ -29,7 +29,15 @@ def of_single_numbers(x):
         *(f(size) for f in (jnp.log, jnp.log2, jnp.log10, jnp.sqrt, jnp.arccosh, lax.rsqrt, lax.lgamma)),
         *(f(a) for f in (lax.erf, lax.erfc, jax.nn.sigmoid, jax.nn.softplus, jax.nn.gelu, jax.nn.softmax)),
         *(f(a, b) for f in (jnp.arctan2, jnp.hypot, jnp.logaddexp, jnp.mod, lax.nextafter)),
-        *(size**b, size**-3, a**0, a**7, size ** whole(b), jnp.negative(-a) - (a - b) / (b / a), lax.clamp(-0.5, a, 0.2)),
+        *(
+            size**b,
+            size**-3,
+            a**0,
+            a**7,
+            size ** whole(b),
+            jnp.negative(-a) - (a - b) / (b / a),
+            lax.clamp(-0.5, a, 0.2),
+        ),
         *(jnp.round(whole(a) / 2), lax.round(whole(a) / 2)),
     ]
 

@@ -19,7 +19,17 @@ from doqjax.engine.model import Model
 from doqjax.engine.scoring import Cells, Pairs, PerPair, PerSlot, PerState, per_state
 from doqjax.files.c import numbers
 from doqjax.files.c.arrays import Array, flat, laid_out
-from doqjax.files.c.source import WIDTH, Block, Nodes, Statement, as_comment, declared_bytes, lines, pruned
+from doqjax.files.c.source import (
+    WIDTH,
+    Block,
+    Nodes,
+    Statement,
+    as_comment,
+    declared_bytes,
+    lines,
+    pruned,
+    sharing_memory,
+)
 from doqjax.files.c.translation import Translator
 from doqjax.links import Link
 from doqjax.thresholds import Intervals
@@ -139,7 +149,7 @@ def translated(
     known = [writer.constant(np.asarray(leaf, aval.dtype), names.get(id(leaf), "table")) for leaf, aval in pairs]
     _write(writer, target, target_type, writer.run(closed, [*known, *_read(source, source_type, given)]))
     head = f"void {name}(const {numbers.type_name(source_type)} *{source}, {numbers.type_name(target_type)} *{target})"
-    body = pruned(writer.body, {target})
+    body = sharing_memory(pruned(writer.body, {target}))
     unused = [] if any(f"{source}[" in line for line in lines(body)) else [Statement(f"(void){source};", target)]
     return Function(head, [*unused, *body], Layout.of(result))
 

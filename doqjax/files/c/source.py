@@ -2,10 +2,12 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 WIDTH = 120
+LARGE, POINTER = 64, 8
+"""The bytes of an array whose memory is worth using again, and of the pointer that then takes its place."""
 
 
 @dataclass
@@ -51,6 +53,31 @@ def pruned(nodes: Nodes, results: set[str]) -> Nodes:
     while found := set().union(*(reads.get(name, ()) for name in found)) - needed:
         needed |= found
     return kept(nodes)
+
+
+def _mentioned(node: Statement | Block) -> set[str]:
+    if isinstance(node, Statement):
+        return names_in(node.text)
+    return names_in(node.head).union(*map(_mentioned, node.body))
+
+
+def sharing_memory(nodes: Nodes, spare: Sequence[Statement] = ()) -> Nodes:
+    """Make a large array a pointer to an earlier one that is no longer read. Compilers do not, within one scope."""
+    last = {name: at for at, node in enumerate(nodes) for name in _mentioned(node)}
+    free, busy, shared = list(spare), dict[str, Statement](), Nodes()
+    for at, node in enumerate(nodes):
+        if isinstance(node, Block):
+            node = replace(node, body=sharing_memory(node.body, free))
+        elif node.bytes >= LARGE:
+            kind = node.text[: node.text.index(node.writes)]
+            fitting = [old for old in free if old.text.startswith(kind + old.writes) and old.bytes >= node.bytes]
+            owner = busy[node.writes] = min(fitting, key=lambda old: old.bytes, default=node)
+            if fitting:
+                free.remove(owner)
+                node = Statement(f"{kind}*{node.writes} = {owner.writes};", node.writes, POINTER)
+        shared.append(node)
+        free += [busy.pop(name) for name in list(busy) if last[name] == at]
+    return shared
 
 
 def declared_bytes(nodes: Nodes) -> int:
