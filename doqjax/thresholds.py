@@ -152,8 +152,7 @@ class _Line:
         encoder, code = self.quantizer.encoder, self.quantizer.code
         model = self.model and replace(self.model, factors=None)
         if isinstance(encoder, BestUtility | Priced):
-            values = self._mapped(encoder, model, _Values(code.decisions), points)
-            return values[:, indices] if values.ndim == 2 else None
+            return self._mapped(encoder, model, _Values(code.decisions), points)[:, indices]
         if model and isinstance(code.sizes, tuple):  # A search through parts.
             return self._mapped(BestUtility(), model, _Values(self.quantizer.decode(indices)), points)
         return None

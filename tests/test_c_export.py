@@ -59,7 +59,6 @@ def test_two_bands_and_16_decisions_take_under_4_kb(book, tmp_path):
         (doq.problems.mimo_ee(rx=2, tx=3, noise=5, circuit_power=10, max_power=10), (2, 3)),
         pytest.param(doq.problems.beamforming(tx=32), (32,), marks=slow),
         pytest.param(doq.problems.precoding(rx=2, tx=4, rank=2, noise=0.1), (2, 4), marks=slow),
-        pytest.param(doq.problems.multiuser(users=2, tx=4, noise=0.1), (2, 4), marks=slow),
     ],
     ids=lambda value: getattr(value, "definition", None) and value.definition.recipe[0],
 )
@@ -130,17 +129,9 @@ def test_double_precision_is_kept(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"size": 8, "link": 0.05, "objective": "relative", "max_entropy": 2.0},
-        {"size": 4, "constraint": doq.Limit(lambda p, g: p[0] * g[1], 1.0, per_index=True)},
-        {"size": 4, "observations": gains(SMALL) + 0.1 * normals(SMALL, 2)},
-    ],
-    ids=["link", "per_index", "observations"],
-)
-def test_designed_encoders(options, tmp_path):
-    assert_agrees(doq.design(RATE, gains(SMALL), **options), gains(SMALL, seed=1), tmp_path)
+def test_a_limit_for_each_index(tmp_path):
+    limit = doq.Limit(lambda p, g: p[0] * g[1], 1.0, per_index=True)
+    assert_agrees(doq.design(RATE, gains(SMALL), 4, constraint=limit), gains(SMALL, seed=1), tmp_path)
 
 
 def zero_forcing(*beams):

@@ -178,6 +178,9 @@ def test_a_team_exports_the_thresholds_of_each_sender(tmp_path):
     ],
     ids=["parts", "per_index"],
 )
-def test_searches_and_limits_for_each_index_give_one_interval_to_an_index(options):
+def test_searches_and_limits_for_each_index_have_no_thresholds_from_rounding(options):
     quantizer = doq.design(SQUARED, normals(SMALL), **options)
-    assert len(assert_describes(quantizer, normals(SMALL, seed=1))[1]) <= 8
+    thresholds, indices = assert_describes(quantizer, normals(SMALL, seed=1))
+    swept = np.asarray(quantizer.encode(np.linspace(-20, 20, 20 * SMALL))).reshape(20 * SMALL, -1)
+    firsts = np.r_[True, (swept[1:] != swept[:-1]).any(1)]
+    assert abs(thresholds).max() < 20 and swept[firsts].tolist() == indices.reshape(len(indices), -1).tolist()
