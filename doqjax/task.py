@@ -121,6 +121,10 @@ class Task:
         inputs = (self.model, source.data, source.weights, self.objective, further)
         if not is_concrete(inputs):
             decisions = self._differentiable(state, encoder, inputs)
+            if isinstance(encoder, Priced):
+                gain = derivatives.shadow(work.at(state.prices), state.best, self.model, self.objective)
+                gain = refuse(gain, (source.data, source.weights), "a design with a link or a limit by its states")
+                encoder = replace(encoder, shadow=work.objective.in_own_units(work.model.traits.log, gain))
         history = readable(state.history)
         history = history[: int(state.round)] if is_concrete(history) else history
         loss = refuse(work.objective.in_own_units(work.model.traits.log, history), inputs, "a design's history")
@@ -136,7 +140,7 @@ class Task:
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         work, model, flat = self.work, self.model, state.decisions[: self.size]
         if not isinstance(encoder, BestUtility):
-            return refuse(self.decisions(state), inputs, "a design with a link, a limit or a learned encoder")
+            return refuse(self.decisions(state), inputs, "the decisions of a design with a link, a limit or a learned encoder")
         if self.problem.members is not None:
             return model.decision.unravel(feasible(model, flat))
         reason = "a design whose utility jumps or has no gradient"
@@ -179,7 +183,18 @@ class TableRounds:
         return self.method.update(self.inputs, state, self.task.start is not None)
 
     def quantizer(self, state: Any) -> Quantizer:
-        return self.task.quantizer(self.method.finish(self.inputs, state) if self.task.objective.limits else state)
+        task = self.task
+        state = self.method.finish(self.inputs, state) if task.objective.limits else state
+        is_free = task.objective.link.matrix is None and task.start is None
+        return task.quantizer(_in_order(state, task.size) if is_free and task.model.dimension == 1 else state)
+
+
+def _in_order(state: State, size: int) -> State:
+    """Decisions of one number, from the least to the greatest."""
+    best = jax.tree.map(readable, state.best)
+    xp = array_library(best)
+    order = xp.concatenate([xp.argsort(best.decisions[:size, 0], stable=True), xp.arange(size, len(best.decisions))])
+    return replace(state, best=jax.tree.map(lambda leaf: leaf[order] if leaf.ndim else leaf, best))
 
 
 def _checked(method: Any, is_finite: bool, is_plain: bool) -> Method:
