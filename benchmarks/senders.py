@@ -42,11 +42,18 @@ def span(values):
 def one_number():
     header("The best of some uniform gains", "Mean gain, 5 keys", "Best possible", "Cold (s)", "Warm (s)")
     for sizes, best in [((2, 2), 35 / 54), ((8, 8), 2 / 3 - 1 / 1350), ((4,) * 4, None)]:
-        train, test = (np.random.default_rng(seed).random((count, len(sizes))) for seed, count in enumerate((10**5, 10**6)))
+        train, test = (
+            np.random.default_rng(seed).random((count, len(sizes))) for seed, count in enumerate((10**5, 10**6))
+        )
         problem = doq.Problem(lambda x, g: x @ g, doq.spaces.Finite(np.eye(len(sizes))))
         design = functools.partial(doq.design, problem, train, sizes, senders=views(train))
         teams, *times = on_five_keys(lambda key, design=design: design(key=key))
-        row(sizes, span([(team(views(test)) * test).sum(1).mean() for team in teams]), f"{best:.4f}" if best else "", *times)
+        row(
+            sizes,
+            span([(team(views(test)) * test).sum(1).mean() for team in teams]),
+            f"{best:.4f}" if best else "",
+            *times,
+        )
 
 
 def fails(rate, snr):
@@ -55,7 +62,10 @@ def fails(rate, snr):
 
 def rate_tables():
     header("8 rates, late reports", "Earned, 5 keys", "Known", "Failures, at worst", "Cold (s)", "Warm (s)")
-    problem, random = doq.Problem(lambda r, s: r * (1 - fails(r, s)), doq.spaces.Box(0.15, 7.4)), np.random.default_rng(0)
+    problem, random = (
+        doq.Problem(lambda r, s: r * (1 - fails(r, s)), doq.spaces.Box(0.15, 7.4)),
+        np.random.default_rng(0),
+    )
     train, test = random.uniform(0, 25, 200_000), random.uniform(0, 25, 2 * 10**6)
     seen, seen_in_test = (snr + 2 * random.normal(size=len(snr)) for snr in (train, test))
     for name, known, options in [
@@ -67,7 +77,9 @@ def rate_tables():
         design = functools.partial(doq.design, problem, train, 8, observations=seen, **options)
         tables, *times = on_five_keys(lambda key, design=design: design(key=key))
         reports = [doq.evaluate(table, test, observations=seen_in_test) for table in tables]
-        spent = [np.nanmax(each.value if each.by_index is None else each.by_index) for r in reports for each in r.limits]
+        spent = [
+            np.nanmax(each.value if each.by_index is None else each.by_index) for r in reports for each in r.limits
+        ]
         row(name, span([r.mean_utility for r in reports]), known, f"{max(spent):.4f}" if spent else "", *times)
 
 
@@ -77,15 +89,25 @@ def two_users(keys=5):
     def draw(seed, count):
         first, second = jax.random.split(jax.random.key(seed))
         channels = doq.channels.multipath(first, count, antennas=64, users=2, paths=2, max_angle=30, spread=None)
-        return np.asarray(channels), views(np.asarray(channels + 0.1**0.5 * jax.random.normal(second, channels.shape, complex)))
+        return np.asarray(channels), views(
+            np.asarray(channels + 0.1**0.5 * jax.random.normal(second, channels.shape, complex))
+        )
 
-    problem, (train, seen), (test, seen_in_test) = doq.problems.multiuser(users=2, tx=64, noise=0.1), draw(0, 200_000), draw(1, 100_000)
+    problem, (train, seen), (test, seen_in_test) = (
+        doq.problems.multiuser(users=2, tx=64, noise=0.1),
+        draw(0, 200_000),
+        draw(1, 100_000),
+    )
     for bits, published in [(1, 4.94), (3, 8.48), (6, 12.14), (10, 13.58)]:
         size = 2**bits
         rule = doq.codes.Rule(zero_forcing_for_two, [doq.spaces.Sphere(64, complex)] * 2, (size, size))
         design = functools.partial(doq.design, problem, train, (size, size) if bits <= 3 else rule, senders=seen)
-        teams, seconds = zip(*(timed(functools.partial(design, key=jax.random.key(k))) for k in range(keys)), strict=True)
-        grid = np.exp(-1j * np.pi * np.outer((np.arange(size) + 0.5) / size - 0.5, np.arange(64))).astype(np.complex64) / 8
+        teams, seconds = zip(
+            *(timed(functools.partial(design, key=jax.random.key(k))) for k in range(keys)), strict=True
+        )
+        grid = (
+            np.exp(-1j * np.pi * np.outer((np.arange(size) + 0.5) / size - 0.5, np.arange(64))).astype(np.complex64) / 8
+        )
         even = jax.vmap(zero_forcing_for_two)(*(grid[abs(view @ grid.T).argmax(1)] for view in seen_in_test))
         rates = [sum_rate(team(seen_in_test), test, 0.1) for team in teams]
         row(bits, span(rates), f"{published}", f"{sum_rate(even, test, 0.1):.4f}", max(seconds))
@@ -97,14 +119,21 @@ def four_senders(keys=5):
     rule = doq.codes.Rule(zero_forcing, [doq.spaces.Sphere(4, complex)] * 4, (16,) * 4)
     for name, problem, (train, test), size in [
         ("Zero-forcing, 4 bits each", doq.problems.multiuser(users=4, tx=4, noise=0.1), channels, rule),
-        ("Interfering links, 2 bits each", doq.problems.interference(4, noise=0.1, max_power=1.0), [abs(h) ** 2 for h in channels], (4,) * 4),
+        (
+            "Interfering links, 2 bits each",
+            doq.problems.interference(4, noise=0.1, max_power=1.0),
+            [abs(h) ** 2 for h in channels],
+            (4,) * 4,
+        ),
     ]:
 
         def earned(team, problem=problem, test=test):
             return float(jax.vmap(problem.utility)(team(views(test)), test).mean())
 
         design = functools.partial(doq.design, problem, train, size, senders=views(train))
-        teams, seconds = zip(*(timed(functools.partial(design, key=jax.random.key(k))) for k in range(keys)), strict=True)
+        teams, seconds = zip(
+            *(timed(functools.partial(design, key=jax.random.key(k))) for k in range(keys)), strict=True
+        )
         together, alone = list(map(earned, teams)), earned(one_by_one(problem, train, size, senders=views(train)))
         row(name, span(together), f"{alone:.4f}", 100 * (min(together) / alone - 1), max(seconds))
 
@@ -112,7 +141,9 @@ def four_senders(keys=5):
 def _eight_senders():
     train, test = (np.random.default_rng(seed).normal(size=(100_000, 8)) for seed in range(2))
     problem = doq.Problem(lambda x, g: -((x - g) ** 2).sum(), doq.spaces.Box([-6] * 8, [6] * 8))
-    teams, *times = on_five_keys(lambda key: doq.design(problem, train, doq.codes.Product([16] * 8), senders=views(train), key=key))
+    teams, *times = on_five_keys(
+        lambda key: doq.design(problem, train, doq.codes.Product([16] * 8), senders=views(train), key=key)
+    )
     return span([((team(views(test)) - test) ** 2).mean() for team in teams]), 0.0095, peak_megabytes(), *times
 
 

@@ -42,7 +42,7 @@ def test_the_better_of_two_gains_needs_unequal_thresholds():
 
 def test_the_report(team):
     report, indices = doq.evaluate(team, GRID, senders=views(GRID)), np.asarray(team.encode(views(GRID)))
-    assert report.mean_utility == pytest.approx((team.decode(indices) * GRID).sum(1).mean(), rel=1e-5)
+    assert report.mean_utility == pytest.approx(float((team.decode(indices) * GRID).sum(1).mean()), rel=1e-5)
     shares = indices.mean(0)
     np.testing.assert_allclose(report.entropies, -shares * np.log2(shares) - (1 - shares) * np.log2(1 - shares), 1e-5)
     assert report.central_regret == pytest.approx(0, abs=1e-7) and "lost by the team" in repr(report)
@@ -71,7 +71,7 @@ def test_a_solver_resumes(team):
 
 def test_one_by_one_cuts_each_gain_in_half():
     alone = one_by_one(BETTER, GAINS, (2, 2), senders=views(GAINS))
-    assert (alone(views(GRID)) * GRID).sum(1).mean() == pytest.approx(5 / 8, rel=0.003)
+    assert float((alone(views(GRID)) * GRID).sum(1).mean()) == pytest.approx(5 / 8, rel=0.003)
 
 
 def error_of(labels, laws):
@@ -82,7 +82,9 @@ def error_of(labels, laws):
     return chances.min(0).sum()
 
 
-@pytest.mark.parametrize("senders", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "senders", [2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_telling_two_laws_apart_matches_exhaustive_search(senders):
     laws = np.random.default_rng(senders).dirichlet(np.ones(4), (senders, 2))
     laws = np.array([[[0.8, 0.2, 0], [1 / 3] * 3]] * 2) if senders == 2 else laws
@@ -157,7 +159,10 @@ def test_users_with_a_rule_beat_users_designed_one_by_one(tmp_path):
         signal = np.einsum("nkk->nk", received)
         return np.log2(1 + signal / (0.1 + received.sum(2) - signal)).sum(1).mean()
 
-    problem, rule = doq.problems.multiuser(users=2, tx=2, noise=0.1), doq.codes.Rule(zero_forcing, [doq.spaces.Sphere(2, complex)] * 2, (4, 4))
+    problem, rule = (
+        doq.problems.multiuser(users=2, tx=2, noise=0.1),
+        doq.codes.Rule(zero_forcing, [doq.spaces.Sphere(2, complex)] * 2, (4, 4)),
+    )
     train, test = channels(30_000, 2, 2), channels(30_000, 2, 2, seed=1)
     team = reloaded(doq.design(problem, train, rule, senders=views(train)), tmp_path, rule=rule)
     assert sum_rate(team) > 1.01 * sum_rate(one_by_one(problem, train, rule, senders=views(train)))

@@ -57,7 +57,9 @@ def best_labels(sums: Float[Array, "bins indices"], old: Labels, used: Scalar, m
     rivals = jnp.where(member[1:] | (gains[1:] < -1e29), jnp.inf, abs(gains[1:] - gains[:-1])).min(1)
     jitter = jnp.where((rivals < jnp.inf) & live[1:, 0], rivals, 0).sum() / used
     toll = jnp.where(ordered, CAUTION * jitter * jnp.sqrt(used / member.any(0).sum()), 0)
-    tolls = toll * (position[:, None] >= position) * (indices[:, None] != indices) + 1e-3 * toll * (indices[:, None] != indices)
+    tolls = toll * (position[:, None] >= position) * (indices[:, None] != indices) + 1e-3 * toll * (
+        indices[:, None] != indices
+    )
     gains -= jnp.where(member, 0, 1e-6)  # In a tie, a bin keeps its label.
 
     def forward(at: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -87,7 +89,9 @@ def shaken(scene: Scene, labels: Int[Array, "senders bins"], afresh: Scalar, see
         # Thresholds at uneven distances, with a shift that sets them between those of other senders. Sometimes
         # the indices go round more than once, which serves views that are correlated.
         intervals = jnp.where(style < 0.75, size, size * (1 + 2 * lots[2])).astype(int)
-        gaps = jnp.exp(lots[3] ** 2 * noise.logistic(noise.mix(seed, 1), (3 * most,))) * (jnp.arange(3 * most) < intervals)
+        gaps = jnp.exp(lots[3] ** 2 * noise.logistic(noise.mix(seed, 1), (3 * most,))) * (
+            jnp.arange(3 * most) < intervals
+        )
         gaps = gaps.at[0].multiply(0.5 + lots[4]).at[intervals - 1].multiply(1.5 - lots[4])
         even = (at[:, None] > jnp.cumsum(gaps)[:-1] / gaps.sum()).sum(1).clip(0, intervals - 1) % size
         random = (noise.uniform(noise.mix(seed, 2), places.shape) * size).astype(int)

@@ -111,14 +111,18 @@ def _pool(work: WorkingSet) -> np.ndarray:
 
 def joint_book(work: WorkingSet, sizes: tuple[int, ...], members: Rows | None) -> Book:
     unit = readable(work.unit)[None]
-    return Book((_pool(work) if members is None else members)[None] / unit, unit, None, sizes, is_finite=members is not None)
+    return Book(
+        (_pool(work) if members is None else members)[None] / unit, unit, None, sizes, is_finite=members is not None
+    )
 
 
 def book_in_parts(work: WorkingSet, structure: Structure) -> Book:
     own, decoder, parts = structure.masks.own > 0, structure.decoder, len(structure.sizes)
     columns = tuple(tuple(np.flatnonzero(mask).tolist()) for mask in own)
     groups = np.array(work.model.traits.groups)
-    apart = structure.kind == "rule" or (structure.kind == "product" and sum(len(set(groups[m])) for m in own) == len(set(groups)))
+    apart = structure.kind == "rule" or (
+        structure.kind == "product" and sum(len(set(groups[m])) for m in own) == len(set(groups))
+    )
     book = Book(None, None, decoder, structure.sizes, columns, apart)  # type: ignore[arg-type]
     if structure.kind == "rule":
         points = readable(_samples(structure.space, work.seed, point=decoder.point))

@@ -31,9 +31,9 @@ from doqjax.teams.binning import BINS
 from doqjax.teams.book import book_in_parts, joint_book
 from doqjax.teams.encoders import PricedByIndex
 from doqjax.teams.links import as_links
-from doqjax.teams.turns import State, play
 from doqjax.teams.scene import Draft, Scene
 from doqjax.teams.team import Joint, Sender, Team, Together, joint_central
+from doqjax.teams.turns import State, play
 from doqjax.trees import Tree, is_concrete, readable, replace, working_dtype
 
 MAX_ROWS, MAX_NUMBERS = 2**16, 2**23
@@ -64,14 +64,18 @@ def _code_for(size: Any, bits: Any, senders: int | None, states: int) -> Any:
     if getattr(size, "shared", False):
         raise ValueError("senders cannot share a table: use codes.Product(sizes) without shared=True")
     if max(sizes) > min(2**MAX_BITS, states):
-        raise ValueError(f"cannot design {max(sizes)} indices for one sender: the most is {2**MAX_BITS}, and there are {states} states")
+        raise ValueError(
+            f"cannot design {max(sizes)} indices for one sender: the most is {2**MAX_BITS}, and there are {states} states"
+        )
     return size
 
 
 def _check_table(sizes: tuple[int, ...], states: int, numbers: int = 1) -> None:
     rows, most = math.prod(sizes), min(MAX_ROWS, MAX_NUMBERS // numbers)
     if rows > min(most, states):
-        reason = f"is too large to hold: the most is {most:,}" if rows > most else f"cannot be filled from {states:,} states"
+        reason = (
+            f"is too large to hold: the most is {most:,}" if rows > most else f"cannot be filled from {states:,} states"
+        )
         raise ValueError(
             f"a joint table for sizes {sizes} has {rows:,} decisions, and {reason}. Give each sender a table of "
             "its own, with codes.Product(sizes), codes.Rule(rule, spaces, sizes) or codes.Sum(sizes)"
@@ -109,7 +113,9 @@ class TeamRounds:
         self.one_view, self.observes = senders is None, bool(self.seen)
         self.is_team = senders is not None or bits is not None or hasattr(size, "sizes")
         if self.is_team and not self.observes:
-            raise ValueError("a limit on each index or a learned encoder needs a size, and not bits= or a code in parts")
+            raise ValueError(
+                "a limit on each index or a learned encoder needs a size, and not bits= or a code in parts"
+            )
         code = _code_for(size, bits, len(given) or None, source.count)
         self.sizes: tuple[int, ...] = getattr(code, "sizes", code)
         self.seen *= len(self.sizes) if self.one_view else 1
@@ -125,13 +131,16 @@ class TeamRounds:
         if options.get("init") is not None and not self.alone:
             raise ValueError("init= does not combine with several senders or a code in parts: leave it out")
         if getattr(method, "working_set", 0) is None:
-            wanted = min(2**20, max(plan.STATES, plan.STATES_PER_ENTRY * rows))
+            limited = options.get("constraint") is not None or options.get("max_entropy") is not None
+            wanted = min(2**20, max(plan.STATES * (1 + limited), plan.STATES_PER_ENTRY * rows))
             method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)  # type: ignore[type-var]
         link = options.get("link")
         self.links = as_links(link if self.is_team else [link], sizes)
         matrices = getattr(self.links, "matrices", None)
         link = matrices[0] if self.alone and matrices is not None else None
-        self.task = task = Task(problem, states, rows if self.alone else 1, **options | {"method": method, "link": link})
+        self.task = task = Task(
+            problem, states, rows if self.alone else 1, **options | {"method": method, "link": link}
+        )
         work, model = task.work, task.model
         if model.factors:  # What is prepared for matrix products does not serve a state's own decision.
             blocks = jax.tree.map(lambda leaf: np.moveaxis(readable(leaf), 1, -1), task.sample(task.source))
@@ -197,7 +206,10 @@ class TeamRounds:
         """The limits, with what one more unit of each would win. It is an error if they are broken."""
         objective, log = self.scene.work.objective, self.task.model.traits.log
         if objective.limits and done and (over := np.asarray(prices.excess(self.scene, draft))).max() > 0:
-            names = [f"the limit {each.limit:g} of {each.name}" + " for each index" * each.per_index for each in objective.limits]
+            names = [
+                f"the limit {each.limit:g} of {each.name}" + " for each index" * each.per_index
+                for each in objective.limits
+            ]
             reached = [f"{spent.flat[excess.argmax()]:g}" for spent, excess in zip(draft.spent, over, strict=True)]
             raise ValueError(f"no decisions meet {' and '.join(names)}: the nearest reach {' and '.join(reached)}")
         binds = draft.prices * self.scales * len(self.sizes) > 4 * prices.LEAST
@@ -216,8 +228,13 @@ class TeamRounds:
             return Network(draft.networks[sender], reader)
         work, model = self.scene.work, self.scene.work.model
         pairs = zip(work.objective.limits, draft.prices[:, 0], strict=True)
-        objective = replace(work.objective, limits=tuple(replace(each, price=own if each.per_index else own[0]) for each, own in pairs))
-        tolls = sum(each.price * (-each.limit if each.cost else each.index_costs(draft.networks[0])) for each in objective.limits)
+        objective = replace(
+            work.objective, limits=tuple(replace(each, price=own if each.per_index else own[0]) for each, own in pairs)
+        )
+        tolls = sum(
+            each.price * (-each.limit if each.cost else each.index_costs(draft.networks[0]))
+            for each in objective.limits
+        )
         stands_in = objective.kind != "mean" and work.search.anchors is not None and model.optimum_is != "value"
         anchors = model.decision.unravel(work.search.anchors) if stands_in else None
         encoder = PricedByIndex(objective, np.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
@@ -233,7 +250,11 @@ class TeamRounds:
         for at, (bins, size) in enumerate(zip(self.bins, self.sizes, strict=True)):
             if bins and self.scene.links is None:
                 order = np.array(list(dict.fromkeys([*labels[at, : bins.used].tolist(), *range(size)])))
-                labels[at], prices[:, at, :size], shares[at, :size] = np.argsort(order)[labels[at]], prices[:, at, order], shares[at, order]
+                labels[at], prices[:, at, :size], shares[at, :size] = (
+                    np.argsort(order)[labels[at]],
+                    prices[:, at, order],
+                    shares[at, order],
+                )
                 if book.is_joint:
                     tables = tables.reshape(*self.sizes, -1).take(order, at).reshape(tables.shape)
                 else:
@@ -245,7 +266,10 @@ class TeamRounds:
             raise ValueError("take this solver's quantizer outside jit, vmap and grad")
         state, task, book = jax.device_get(state), self.task, self.scene.book
         draft, model = self._in_order(state.best), replace(task.model, numbers=[])
-        limits, encoders = self._limits(draft, state.done), tuple(self._encoder(draft, at) for at in range(len(self.sizes)))
+        limits, encoders = (
+            self._limits(draft, state.done),
+            tuple(self._encoder(draft, at) for at in range(len(self.sizes))),
+        )
         history = self.scene.work.objective.in_own_units(model.traits.log, state.history[: state.round])
         inputs = self.seen[0].layout if self.seen else model.state
         inputs = inputs if self.one_view else Layout.of(tuple(each.layout.tree for each in self.seen))

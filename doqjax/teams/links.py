@@ -27,7 +27,9 @@ def arrivals(links: Array, sent: Int[Array, "senders *states"], luck: Array, siz
 def all_outcomes(links: Array, sent: Int[Array, "senders states"], sizes: tuple[int, ...]) -> tuple[Any, Array]:
     """All that can arrive, with shape (senders, outcomes), and the chances, with shape (outcomes, states)."""
     every = np.indices(sizes).reshape(len(sizes), -1)
-    each = [jnp.take(link[:, own].T, cells, 1, mode="clip") for link, own, cells in zip(links, every, sent, strict=True)]
+    each = [
+        jnp.take(link[:, own].T, cells, 1, mode="clip") for link, own, cells in zip(links, every, sent, strict=True)
+    ]
     return every, math.prod(each[1:], start=each[0])
 
 
@@ -49,7 +51,9 @@ class Links:
         seed = noise.mix(noise.bits(np.uint32(0), cells.shape), cells).sum(dtype=np.uint32)
 
         def drawn(draw: Array) -> Tree:
-            return measure(arrivals(self.matrices, cells, noise.uniform(noise.mix(seed, draw), cells.shape), self.sizes))
+            return measure(
+                arrivals(self.matrices, cells, noise.uniform(noise.mix(seed, draw), cells.shape), self.sizes)
+            )
 
         return mean(lax.map(drawn, jnp.arange(DRAWN)), jnp.full((DRAWN, 1), 1 / DRAWN))
 
@@ -63,9 +67,14 @@ def as_links(link: Any, sizes: tuple[int, ...]) -> Links | Perfect:
     is_list = isinstance(link, list | tuple) and not any(map(is_row, link))
     if is_list and len(link) != len(sizes):
         raise ValueError(f"give one link for all {len(sizes)} senders, or a list with one for each; got {len(link)}")
-    matrices = [as_link(each, size).matrix for each, size in zip(link if is_list else [link] * len(sizes), sizes, strict=True)]
+    matrices = [
+        as_link(each, size).matrix for each, size in zip(link if is_list else [link] * len(sizes), sizes, strict=True)
+    ]
     if all(matrix is None for matrix in matrices):
         return Perfect()
     xp = array_library(matrices)
-    padded = [xp.pad(np.eye(size) if m is None else xp.asarray(m), (0, max(sizes) - size)) for m, size in zip(matrices, sizes, strict=True)]
+    padded = [
+        xp.pad(np.eye(size) if m is None else xp.asarray(m), (0, max(sizes) - size))
+        for m, size in zip(matrices, sizes, strict=True)
+    ]
     return Links(xp.stack(padded).astype(working_dtype()), sizes)

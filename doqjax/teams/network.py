@@ -65,7 +65,9 @@ class Reader:
 
 
 def _wave(views: Tree) -> Any:
-    return max((leaf for leaf in jax.tree.leaves(views) if leaf.dtype.kind == "c"), key=lambda leaf: np.prod(leaf.shape[1:]))
+    return max(
+        (leaf for leaf in jax.tree.leaves(views) if leaf.dtype.kind == "c"), key=lambda leaf: np.prod(leaf.shape[1:])
+    )
 
 
 def _unscaled(views: Tree, level: Scalar, reading: str) -> Inputs:
@@ -133,7 +135,9 @@ def k_means(inputs: Inputs, cells: Int[Array, "blocks states"] | None, size: int
             index = (turn * together + offset) % blocks
             block = pick(inputs, index)
             own = _nearness(keys, block).argmax(1) if cells is None else pick(cells, index)
-            return sums + cell_sums(jnp.pad(_aligned(keys[own], block), [(0, 0), (1, 0)], constant_values=1).T, own, size)
+            return sums + cell_sums(
+                jnp.pad(_aligned(keys[own], block), [(0, 0), (1, 0)], constant_values=1).T, own, size
+            )
 
         sums = lax.fori_loop(0, together, add, jnp.zeros((size, 1 + keys.shape[1])))
         return jnp.where(sums[:, :1] > 0, sums[:, 1:] / sums[:, :1], keys)

@@ -9,13 +9,13 @@ import numpy as np
 
 from doqjax.engine.hardware import count
 from doqjax.methods import Alternating
+from doqjax.teams.scene import LISTED, SAMPLED, Scene
 from doqjax.teams.turns import Stage
-from doqjax.teams.scene import Scene
 from doqjax.teams.views import CATEGORIES
 from doqjax.trees import working_dtype
 
 STATES, STATES_PER_ENTRY = 2**17, 256
-"""The size of a working set. A threshold that is fitted to so many states loses about 0.1% of its cell's loss."""
+"""The size of a working set. A design with limits takes twice as many, since it meets them only on those."""
 SAMPLE, SAMPLE_PER_ENTRY = 4096, 32
 """The states on which a start is improved before it is judged."""
 SEARCH = 2**27
@@ -28,9 +28,19 @@ TURNS = 8
 """They take a start close enough to its optimum to compare it with others."""
 
 
-def _stage(scene: Scene, rounds: float, turns: int = 1, states: float = np.inf, training: float = 0, **terms: Any) -> Stage:
+def _stage(
+    scene: Scene, rounds: float, turns: int = 1, states: float = np.inf, training: float = 0, **terms: Any
+) -> Stage:
     work, bins, shakes = scene.work, max(1, int(scene.used.max())), terms.get("shakes")
-    numbers = {"rounds": max(1, int(rounds)), "begin": 1, "end": 1, "shakes": 0, "gain": 0, "movement": -1, "patience": 4}
+    numbers = {
+        "rounds": max(1, int(rounds)),
+        "begin": 1,
+        "end": 1,
+        "shakes": 0,
+        "gain": 0,
+        "movement": -1,
+        "patience": 4,
+    }
     flags = {"moves_code": True, "tightens": False}
     return Stage(
         turns=count(turns),
@@ -66,8 +76,10 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     stages = [stage(1, training=steps / 8, begin=0, end=0.1, moves_code=False)] * has_code
     if "bins" in scene.kinds:
         sample = _sample(scene)
-        scores = sum(scene.sizes) + 6 * len(scene.book.unit)
-        cost = (TURNS * min(sample, work.weights.size) * scores + work.weights.size) * work.model.effort
+        outcomes = 1 if scene.links is None else math.prod(scene.sizes) if math.prod(scene.sizes) <= LISTED else SAMPLED
+        scores = sum(scene.sizes) + 6 * len(scene.book.unit) * outcomes
+        cost = (TURNS * min(sample, work.weights.size) * scores + work.weights.size * outcomes) * work.model.effort
+        cost *= 1 + len(scene.costs)
         starts = np.clip(SEARCH / cost / (1000 if work.model.traits.black_box else 1), 4, 64) * effort
         stages += [stage(1, 4 * TURNS if limited else TURNS, sample, shakes=2)]
         if not learns:
@@ -75,7 +87,10 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
             stages += [stage(starts / 2, TURNS, sample, shakes=1, patience=np.inf)]
     if learns:
         rounds = 48 if limited else 4 if work.model.traits.smooth else 16
-        stages += [stage(rounds, training=steps / rounds, begin=0.1 * has_code, end=1), stage(12 if limited else 1, training=20 * limited)]
+        stages += [
+            stage(rounds, training=steps / rounds, begin=0.1 * has_code, end=1),
+            stage(12 if limited else 1, training=20 * limited),
+        ]
     else:
         stages += [stage(60 * effort**0.5, gain=getattr(method, "tolerance", 0) * 3)]
     return stages + [stage(60, training=20, tightens=True)] * limited

@@ -25,11 +25,17 @@ Saved = tuple[dict[str, Any], dict[str, Tree]]
 def _saved(quantizer: Sender | Team, encoders: tuple[Encoder, ...]) -> Saved:
     descriptions, arrays = zip(*(encoder.saved() for encoder in encoders), strict=True)
     limits = [{"name": each.name, "per_index": each.per_index} for each in quantizer.priced]
-    numbers = [{"limit": each.limit, "price": each.price, "table": getattr(each, "table", None)} for each in quantizer.priced]
+    numbers = [
+        {"limit": each.limit, "price": each.price, "table": getattr(each, "table", None)} for each in quantizer.priced
+    ]
     layout = quantizer.state
     state = layout and jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), layout.tree)
     description = {"name": "team", "encoders": list(descriptions), "limits": limits}
-    return description, {"encoders": list(arrays), "limits": numbers, "state": state if limits or isinstance(quantizer, Team) else None}
+    return description, {
+        "encoders": list(arrays),
+        "limits": numbers,
+        "state": state if limits or isinstance(quantizer, Team) else None,
+    }
 
 
 def saved_sender(sender: Sender) -> Saved:
@@ -74,7 +80,9 @@ def _with_costs(limits: tuple[Any, ...], problem: Problem | None, state: Layout 
     if problem is None or state is None:
         raise ValueError("a cost needs its problem: use load(path, problem=..., cost=...)")
     model, given = model_of(problem, state), dict(zip(lacking, costs, strict=True))
-    return tuple(replace(each, cost=model.measure(given[at], "cost")) if at in given else each for at, each in enumerate(limits))
+    return tuple(
+        replace(each, cost=model.measure(given[at], "cost")) if at in given else each for at, each in enumerate(limits)
+    )
 
 
 def _limit(description: dict[str, Any], numbers: dict[str, Any]) -> PricedLimit:
@@ -112,7 +120,9 @@ def restore(
             own = _with_costs(encoder.objective.limits, problem, state, cost)
             encoder = replace(encoder, objective=replace(encoder.objective, limits=own))
         code = Quantizer(problem, decisions).code
-        return Sender(problem, code, encoder, as_link(link, len(code)), traced=None, priced=limits, state=state, **common)
+        return Sender(
+            problem, code, encoder, as_link(link, len(code)), traced=None, priced=limits, state=state, **common
+        )
     if description["code"]:
         of_central = {"info": None, "inputs": state, "observes": False}
         central: Any = parts.restore(problem, description["code"], decisions, of_central, rule=rule)

@@ -119,7 +119,9 @@ class Scene:
             own = entries(alternative)
             if not self.slopes:
                 return mapped(one, own, rows)
-            slopes, values = mapped(jax.jacrev(lambda *args: (one(*args),) * 2, has_aux=True), lax.stop_gradient(own), rows)
+            slopes, values = mapped(
+                jax.jacrev(lambda *args: (one(*args),) * 2, has_aux=True), lax.stop_gradient(own), rows
+            )
             return values + _moved(slopes, own).sum((1, 2))
 
         room = hardware().values // (8 * len(rows.best) * max(model.dimension, self.book.unit.size))

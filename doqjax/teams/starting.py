@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from doqjax.engine.hardware import compiled
 from doqjax.engine.layout import Layout
 from doqjax.methods import Alternating
 from doqjax.solvers import driver, noise
 from doqjax.solvers.cells import assign_all
-from doqjax.engine.hardware import compiled
 from doqjax.solvers.working_set import WorkingSet, in_blocks
 from doqjax.task import Task
 from doqjax.teams import prices
@@ -60,7 +60,9 @@ def _best_cells(work: WorkingSet, decisions: Any) -> Any:
     return assign_all(work, decisions, jax.numpy.where(work.in_use, 0, np.nan))
 
 
-def with_networks(scene: Scene, draft: Draft, views: list[Tree], choice: int, has_cells: bool) -> tuple[Scene, Draft, list[Any]]:
+def with_networks(
+    scene: Scene, draft: Draft, views: list[Tree], choice: int, has_cells: bool
+) -> tuple[Scene, Draft, list[Any]]:
     """Each network starts from the nearest keys, under one of the readings of its view. Also returns the readers."""
     from doqjax.teams import network, training  # flax is slow to import.
 
@@ -74,7 +76,11 @@ def with_networks(scene: Scene, draft: Draft, views: list[Tree], choice: int, ha
         networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
         bins[:, at] = network.all_cells(networks[at], inputs[at])
     momenta = training.first_momenta(tuple(networks), draft.tables)
-    return replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks), momenta=momenta), readers
+    return (
+        replace(scene, inputs=tuple(inputs)),
+        draft._replace(bins=bins, networks=tuple(networks), momenta=momenta),
+        readers,
+    )
 
 
 def lloyd_labels(view: Tree, bins: Bins, weights: np.ndarray, size: int, width: int) -> np.ndarray:

@@ -94,7 +94,11 @@ class Team(InParts):
     def senders(self) -> list[Sender]:
         assert self.inputs
         views = [self.inputs.tree] * len(self.sizes) if self.encoder.one_view else self.inputs.tree
-        own = [np.arange(size, dtype=working_dtype()) for size in self.sizes] if isinstance(self.code, Joint) else self.parts
+        own = (
+            [np.arange(size, dtype=working_dtype()) for size in self.sizes]
+            if isinstance(self.code, Joint)
+            else self.parts
+        )
         return [
             Sender(None, Table(table), encoder, Perfect(), None, None, Layout.of(view), True)
             for table, encoder, view in zip(own, self.encoder.encoders, views, strict=True)
@@ -113,21 +117,24 @@ class Team(InParts):
 
     def encode(self, states: Any) -> Int[Array, "*batch senders"]:
         """The indices for a list of what each sender sees."""
-        views = [states] * len(self.sizes) if self.encoder.one_view else listed(states, len(self.sizes))
-        indices = []
+        indices = self._for_each(Sender.encode, states)
+        _check_alike([each.shape for each in indices])
+        return jnp.stack(indices, -1)
+
+    def _for_each(self, function: Callable[[Sender, Tree], Any], views: Any) -> list[Any]:
+        views, results = [views] * len(self.sizes) if self.encoder.one_view else listed(views, len(self.sizes)), []
         for at, (sender, view) in enumerate(zip(self.senders, views, strict=True)):
             try:
-                indices.append(sender.encode(view))
+                results.append(function(sender, view))
             except ValueError as error:
-                raise ValueError(f"sender {at}: {error}") from error
-        if len({each.shape for each in indices}) > 1:
-            raise ValueError(f"every sender needs a view of each state, and theirs have the shapes {describe(indices)}")
-        return jnp.stack(indices, -1)
+                raise ValueError(f"the view of sender {at} does not fit: {error}") from error
+        return results
 
     def inputs_from(self, inputs: Tree, weights: Any = None, **options: Any) -> States:
         if not self.encoder.one_view:
-            views = listed(inputs, len(self.sizes))
-            inputs = tuple(sender.inputs_from(view).data for sender, view in zip(self.senders, views, strict=True))
+            seen = self._for_each(Sender.inputs_from, inputs)
+            _check_alike([each.count for each in seen])
+            inputs = tuple(each.data for each in seen)
         return super().inputs_from(inputs, weights, **options)
 
     def link_from(self, link: Any) -> Any:
@@ -147,6 +154,11 @@ class Team(InParts):
         pairs = zip(self.sizes, self.encoder.encoders, strict=True)
         senders = ", ".join(f"{type(encoder).__name__} of {size}" for size, encoder in pairs)
         return f"Team({senders}; decisions {describe(self.code.layout.tree)}, {self.problem})"
+
+
+def _check_alike(counts: list[Any]) -> None:
+    if len(set(counts)) > 1:
+        raise ValueError(f"every sender needs a view of each state, on axis 0; they have {counts}")
 
 
 def joint_central(problem: Any, decisions: Tree, traced: Model | None, state: Layout | None) -> Quantizer:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -90,7 +89,9 @@ def _round(scene: Scene, state: State, stage: Stage, stages: Scalar, scales: Arr
     def turn(index: Array, draft: Draft) -> Draft:
         is_new = (index == 0) & (shakes | (state.round == 0))
         if limited:
-            draft = repeat(1, lambda _, old: measure(scene, old, first, stage.blocks), draft, lambda *_: is_new | (index > 0))
+            draft = repeat(
+                1, lambda _, old: measure(scene, old, first, stage.blocks), draft, lambda *_: is_new | (index > 0)
+            )
             draft = where(is_new, draft, prices.refit_prices(scene, draft, scales, ~stage.tightens))
         swaps = stage.moves_code & (is_new | scene.book.is_finite | (~shakes & (index == 0) & (state.tries % 8 == 0)))
         steps = stage.moves_code * jnp.where(is_new, FIRST_STEPS, STEPS)

@@ -56,7 +56,10 @@ class Bins(NamedTuple):
 def bins_of(view: Tree, most: int) -> Bins | None:
     """Up to `most` bins for views on axis 0, or None if they are neither one number nor a few categories."""
     layout = Layout.of(view, 1)
-    if sum(layout.sizes) > 1 and len(np.unique(layout.ravel(jax.tree.map(lambda x: x[: 4 * CATEGORIES], view), np), axis=0)) > CATEGORIES:
+    if (
+        sum(layout.sizes) > 1
+        and len(np.unique(layout.ravel(jax.tree.map(lambda x: x[: 4 * CATEGORIES], view), np), axis=0)) > CATEGORIES
+    ):
         return None
     rows = layout.ravel(view, np)
     few = min(CATEGORIES, max(len(rows) // REPEATS, REPEATS))
