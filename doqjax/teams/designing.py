@@ -65,7 +65,7 @@ def _code_for(size: Any, bits: Any, senders: int | None, states: int) -> Any:
         raise ValueError("senders cannot share a table: use codes.Product(sizes) without shared=True")
     if max(sizes) > min(2**MAX_BITS, states):
         raise ValueError(
-            f"cannot design {max(sizes)} indices for one sender: the most is {2**MAX_BITS}, and there are {states} states"
+            f"cannot design {max(sizes)} indices from {states} states; one sender has at most {2**MAX_BITS}"
         )
     return size
 

@@ -27,7 +27,7 @@ WIDTH = 64
 """Of the hidden layers, and the most filters whose outputs they read."""
 SHORT = 16
 """The hidden layers also read the entries of a complex array up to this size. In a longer one they only find noise."""
-PASSES, STATES_PER_KEY = 12, 128
+PASSES, STATES_PER_KEY = 10, 32
 """Of k-means, and what each of them sees."""
 MARGIN = 3.0
 """The mean lead of the nearest key over the next at the start, as a logit. It leaves room to explore."""
