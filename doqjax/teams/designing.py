@@ -186,7 +186,7 @@ class TeamRounds:
         """Of the ways to read complex views, the one whose nearest keys are worth most."""
         if not any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(seen)):
             return starting.with_networks(scene, draft, seen, 0, has_code)
-        best, stages = None, [plan.trial(_held(scene), has_code)]
+        best, stages = None, [plan.trial(_held(scene), has_code or plan.is_scarce(scene))]
         for choice in range(3):
             reading, start, readers = starting.with_networks(scene, draft, seen, choice, has_code)
             bare = start._replace(networks=draft.networks, momenta=None)

@@ -130,7 +130,9 @@ def k_means(inputs: Inputs, cells: Int[Array, "blocks states"] | None, size: int
     points = inputs.numbers if inputs.waves is None else inputs.waves[:, :, 0]
     points = points.reshape(blocks * width, -1)
 
-    def improve(turn: Array, keys: Keys) -> Keys:
+    def improve(turn: Array, carry: tuple[Keys, Array]) -> tuple[Keys, Array]:
+        keys, sums = carry
+
         def add(offset: Array, sums: Array) -> Array:
             index = (turn * together + offset) % blocks
             block = pick(inputs, index)
@@ -139,11 +141,12 @@ def k_means(inputs: Inputs, cells: Int[Array, "blocks states"] | None, size: int
                 jnp.pad(_aligned(keys[own], block), [(0, 0), (1, 0)], constant_values=1).T, own, size
             )
 
-        sums = lax.fori_loop(0, together, add, jnp.zeros((size, 1 + keys.shape[1])))
-        return jnp.where(sums[:, :1] > 0, sums[:, 1:] / sums[:, :1], keys)
+        sums = lax.fori_loop(0, together, add, sums * turn / PASSES)  # Late passes average out each other's noise.
+        return jnp.where(sums[:, :1] > 0, sums[:, 1:] / sums[:, :1], keys), sums
 
     # The states are shuffled, so a stretch of them is a random start.
-    return lax.fori_loop(0, PASSES, improve, points[(seed % len(points) + jnp.arange(size)) % len(points)])
+    keys = points[(seed % len(points) + jnp.arange(size)) % len(points)]
+    return lax.fori_loop(0, PASSES, improve, (keys, jnp.zeros((size, 1 + keys.shape[1]))))[0]
 
 
 @compiled

@@ -9,6 +9,7 @@ import numpy as np
 
 from doqjax.engine.hardware import count
 from doqjax.methods import Alternating
+from doqjax.teams.book import LONG
 from doqjax.teams.scene import LISTED, SAMPLED, Scene
 from doqjax.teams.turns import Stage
 from doqjax.teams.views import CATEGORIES
@@ -18,6 +19,8 @@ STATES, STATES_PER_ENTRY = 2**17, 256
 """The size of a working set. A design with limits takes twice as many, since it meets them only on those."""
 SAMPLE, SAMPLE_PER_ENTRY = 4096, 32
 """The states on which a start is improved before it is judged."""
+STATES_PER_NUMBER = 4
+"""With fewer states for each of its numbers, a table fits their noise."""
 SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
 TRAINING, LONG_TRAINING = 2000, 8000
@@ -57,6 +60,14 @@ def _sample(scene: Scene) -> int:
     return max(SAMPLE, SAMPLE_PER_ENTRY * scene.book.length)
 
 
+def is_scarce(scene: Scene) -> bool:
+    """Whether long entries have too few states each to be fitted freely, so that they should follow the keys."""
+    book, work = scene.book, scene.work
+    can_follow = not book.is_joint and set(scene.kinds) == {"network"} and book.is_differentiable(work.model)
+    numbers = book.unit.shape[1]
+    return can_follow and numbers > LONG and work.weights.size < STATES_PER_NUMBER * numbers * book.length
+
+
 def trial(scene: Scene, has_code: bool) -> Stage:
     """A quick fit of the code, which shows what some cells are worth."""
     return _stage(scene, 1, states=4 * max(SAMPLE, _sample(scene) // 2), moves_code=not has_code)
@@ -67,11 +78,14 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
     learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
     read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
-    steps = np.clip(min(LONG_TRAINING * read / 64, LONG_TRAINING, MOST_TRAINING / max(scene.sizes)), TRAINING, None)
+    steps = min(np.clip(LONG_TRAINING * read / 64, TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
     steps = min(steps * effort, getattr(method, "max_steps", None) or np.inf)
     if isinstance(method, Alternating):
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
         return [first, stage(method.max_steps, training=200, begin=0.9, movement=method.tolerance, patience=1)]
+
+    if is_scarce(scene) and not limited:  # The first round keeps the start, in case training only adds noise.
+        return [stage(1, moves_code=False), stage(1, training=steps, begin=0.5, moves_code=False)]
 
     stages = [stage(1, training=steps / 8, begin=0, end=0.1, moves_code=False)] * has_code
     if "bins" in scene.kinds:

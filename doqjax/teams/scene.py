@@ -139,7 +139,7 @@ class Scene:
             elif limit.cost:
                 worth -= prices[:, 0].sum() * (costs.pop(0) - limit.limit)
             else:
-                worth -= prices[:, 0].sum() * _of_each(jax.vmap(limit.index_costs)(draft.shares), sent).sum(0)
+                worth -= prices[:, 0].sum() * _of_each(jax.vmap(limit.index_costs)(quoted(draft.shares)), sent).sum(0)
         return worth
 
     def arrivals(self, sent: Alternatives, seed: Array) -> Alternatives:
@@ -187,6 +187,11 @@ def _moved(slopes: Array, inputs: Array) -> Array:
 def _of_each(numbers: Array, indices: Array) -> Array:
     """Each sender's numbers at that sender's indices."""
     return jax.vmap(lambda own, at: jnp.take(own, at, 0, mode="clip"))(numbers, indices)
+
+
+def quoted(shares: PerIndex) -> PerIndex:
+    """The shares that set the lengths of code words. An unused index gets a small one, so that it can come back."""
+    return jnp.where(shares > 0, shares, 0.1 / shares.shape[1])
 
 
 def cells_of(draft: Draft, index: Scalar) -> Indices:

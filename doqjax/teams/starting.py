@@ -12,7 +12,7 @@ from doqjax.solvers import driver, noise
 from doqjax.solvers.cells import assign_all
 from doqjax.solvers.working_set import WorkingSet, in_blocks
 from doqjax.task import Task
-from doqjax.teams import prices
+from doqjax.teams import plan, prices
 from doqjax.teams.scene import Draft, Scene
 from doqjax.teams.views import Bins
 from doqjax.trees import Tree, readable, replace, working_dtype
@@ -75,12 +75,10 @@ def with_networks(
         seed = (noise.mix(np.atleast_1d(scene.work.seed), at)[0] >> 1).astype(np.int32)
         networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
         bins[:, at] = network.all_cells(networks[at], inputs[at])
-    momenta = training.first_momenta(tuple(networks), draft.tables)
-    return (
-        replace(scene, inputs=tuple(inputs)),
-        draft._replace(bins=bins, networks=tuple(networks), momenta=momenta),
-        readers,
-    )
+    scene, draft = replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks))
+    if plan.is_scarce(scene):
+        draft = draft._replace(tables=training.tables_from_keys(scene, draft))
+    return scene, draft._replace(momenta=training.first_momenta(draft.networks, draft.tables)), readers
 
 
 def lloyd_labels(view: Tree, bins: Bins, weights: np.ndarray, size: int, width: int) -> np.ndarray:

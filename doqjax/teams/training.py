@@ -1,5 +1,6 @@
 """Refits the senders' networks, and the code with them, by gradient steps on the expected worth of soft choices."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from doqjax.engine.hardware import Count, repeat
+from doqjax.engine.hardware import Count, compiled, repeat
 from doqjax.engine.scoring import pick
 from doqjax.engine.slopes import finite
 from doqjax.solvers import noise
@@ -26,6 +27,8 @@ RATE, CODE_RATE, LAST_RATE = 0.03, 0.06, 0.02
 """The first step of a weight and of an entry's coordinate, and the share of it that is left at the end."""
 HEAT = 1.0
 """The first reward for a choice's entropy, as a share of the lead of a state's best index over its next."""
+MAP_STEPS, MAP_RATE = 600, 0.05
+"""For the map from keys to entries."""
 
 _NETWORKS, _CODE = optax.scale_by_adam(b2=0.99), decision_adam(1.0, 0.9, 0.99)
 
@@ -41,15 +44,46 @@ def first_momenta(networks: tuple[Tree, ...], tables: Tables) -> Tree:
     return _NETWORKS.init(networks), _CODE.init(tables.reshape(-1, tables.shape[-1]))
 
 
+def _batch(scene: Scene, seed: Array) -> tuple[Array, Callable[[Tree, int], Tree]]:
+    """A random block, and a function that cuts a batch from that block's arrays along an axis."""
+    blocks, width = scene.work.weights.shape
+    batch = min(BATCH, width)
+    index, first = (noise.bits(seed, (2,)) % np.array([blocks, width - batch + 1], np.uint32)).astype(int)
+    return index, lambda tree, axis: jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, batch, axis), tree)
+
+
+@compiled
+def tables_from_keys(scene: Scene, draft: Draft) -> Tables:
+    """Entries that are one linear map of their senders' keys.
+
+    A long entry that is fitted to its own cell's few states mostly fits their noise. The map learns from all.
+    """
+    (_, rows, dimension), model, scene = draft.tables.shape, scene.work.model, replace(scene, slopes=True)
+    keys = [jnp.pad(own["keys"], [(0, rows - len(own["keys"])), (1, 0)], constant_values=1) for own in draft.networks]
+
+    def tables(maps: list[Array]) -> Tables:
+        return scene.book.project(model, jnp.stack([k @ m / len(m) ** 0.5 for k, m in zip(keys, maps, strict=True)]))
+
+    def worth(maps: list[Array], seed: Array) -> Array:
+        index, cut = _batch(scene, seed)
+        (block, weights), sent = cut(scene.work.block(index), -1), cut(cells_of(draft, index), -1)
+        return scene.values(tables(maps), scene.arrivals(sent[:, None], seed), block)[0, 0] @ weights
+
+    def step(index: Array, carry: tuple[list[Array], Tree]) -> tuple[list[Array], Tree]:
+        slopes = jax.tree.map(finite, jax.grad(worth)(carry[0], noise.mix(scene.work.seed, index)))
+        updates, momenta = _NETWORKS.update(slopes, carry[1])
+        rate = MAP_RATE * (1 - index / MAP_STEPS)
+        return [old + rate * update for old, update in zip(carry[0], updates, strict=True)], momenta
+
+    seeds = noise.mix(scene.work.seed, jnp.arange(len(keys)))
+    maps = [0.1 * noise.logistic(seed, (own.shape[1], dimension)) for own, seed in zip(keys, seeds, strict=True)]
+    return tables(lax.fori_loop(0, MAP_STEPS, step, (maps, _NETWORKS.init(maps)))[0])
+
+
 def _soft_worth(params: tuple[Tree, Tables], scene: Scene, draft: Draft, heat: Scalar, seed: Array) -> Array:
     """On a random batch: the sum, over the senders, of the worth that each expects while the others draw theirs."""
     (networks, tables), work = params, scene.work
-    batch = min(BATCH, work.width)
-    index, first = (noise.bits(seed, (2,)) % np.array([work.blocks, work.width - batch + 1], np.uint32)).astype(int)
-
-    def cut(tree: Tree, axis: int) -> Tree:
-        return jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, first, batch, axis), tree)
-
+    index, cut = _batch(scene, seed)
     (rows, weights), sent = cut(work.block(index), -1), cut(cells_of(draft, index), -1)
     choices = {}
     for sender, own in enumerate(networks):
@@ -80,7 +114,7 @@ def _soft_worth(params: tuple[Tree, Tables], scene: Scene, draft: Draft, heat: S
         lead = jnp.minimum(jnp.where(second > -1e9, best - second, 0).mean(), abs(draft.worth))
         # One decision that is hopeless for one state must not swamp the batch.
         worth = jnp.maximum(worth - best, -1e3 * abs(draft.worth) - 1e3 * lead)
-        total += (jnp.exp(logs) * (worth - heat * lead * logs)).sum(0) @ weights / (batch * (lead + 1e-12))
+        total += (jnp.exp(logs) * (worth - heat * lead * logs)).sum(0) @ weights / (len(weights) * (lead + 1e-12))
     return total
 
 

@@ -12,7 +12,7 @@ from doqjax.solvers import noise
 from doqjax.solvers.driver import HISTORY
 from doqjax.teams import binning, prices
 from doqjax.teams.entries import Refit, refit_code
-from doqjax.teams.scene import Draft, Scene, measure
+from doqjax.teams.scene import Draft, Scene, measure, quoted
 from doqjax.trees import Scalar, Tree, is_concrete, where
 
 STEPS, FIRST_STEPS = 3, 8
@@ -64,7 +64,7 @@ def _refit_encoders(scene: Scene, draft: Draft, stage: Stage, tries: Scalar, fir
     if "search" in scene.kinds:
         cells = lax.map(lambda index: scene.options(draft, 0, index).argmax(0), jnp.arange(scene.work.blocks))
         # The lengths of the code words that the search went by are its only parameters.
-        draft = draft._replace(bins=cells[:, None], networks=(draft.shares[0],))
+        draft = draft._replace(bins=cells[:, None], networks=(quoted(draft.shares)[0],))
     return draft
 
 
@@ -93,7 +93,7 @@ def _round(scene: Scene, state: State, stage: Stage, stages: Scalar, scales: Arr
                 1, lambda _, old: measure(scene, old, first, stage.blocks), draft, lambda *_: is_new | (index > 0)
             )
             draft = where(is_new, draft, prices.refit_prices(scene, draft, scales, ~stage.tightens))
-        swaps = stage.moves_code & (is_new | scene.book.is_finite | (~shakes & (index == 0) & (state.tries % 8 == 0)))
+        swaps = stage.moves_code & (is_new | scene.book.is_finite | (~shakes & (index == 0) & (state.tries % 8 == 7)))
         steps = stage.moves_code * jnp.where(is_new, FIRST_STEPS, STEPS)
         refit = Refit(first, stage.blocks, swaps.astype(int), steps, FIRST_STEPS + 1, stage.tries)
         draft = refit_code(scene, draft, refit, noise.mix(seed, index, 1))
