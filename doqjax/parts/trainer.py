@@ -25,13 +25,14 @@ JUDGES = 8
 
 class Trainer:
     def __init__(self, work: WorkingSet, blocks: Tree, structure: Structure, states: int, width: int | None) -> None:
+        """`blocks` holds the working set's states, and the user's optima or None."""
         decoder, smooth, unit, trials = held(structure.decoder), work.model.traits.smooth, work.unit, None
         if structure.kind == "rule":
             smooth &= rules.is_smooth(decoder)
             unit, *trials = rules.random_points(held(structure.space), decoder, work.seed)
             rules.check_inside(work.model, trials[1])
         self.structure, self.plan = structure, tuning.plan(work.model, structure, smooth, states, width)
-        self.data = Batches(work, blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
+        self.data = Batches(work, *blocks, unit, trials, min(tuning.BATCH, work.width), smooth)
         blank: Any = None
         self.code = Parts(blank, blank, decoder, structure.sizes)
         self.search = BeamSearch(blank, self.plan.screen, self.plan.training_width, self.plan.sweeps)
@@ -43,11 +44,15 @@ class Trainer:
         empty = replace(self.code, entries=np.zeros((*zeros.shape, len(data.unit)), zeros.dtype))
         batches = min(len(data), -(-self.plan.seeding_states // data.width))
         code, reach, loss = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))
-        return Progress(code.centre, code.entries, masks, reach, zeros, zeros + 1, np.zeros((), working_dtype(int))), loss
+        return Progress(
+            code.centre, code.entries, masks, reach, zeros, zeros + 1, np.zeros((), working_dtype(int))
+        ), loss
 
     def trained(self, progress: Progress, rounds: int) -> tuple[Progress, Array]:
         """One round of a training that takes so many, and its loss."""
-        return train(self.data, (self.code, self.search), progress, count(self.plan.steps), np.int32(rounds * self.plan.steps))
+        return train(
+            self.data, (self.code, self.search), progress, count(self.plan.steps), np.int32(rounds * self.plan.steps)
+        )
 
     def loss(self, progress: Progress) -> Array:
         """On the last batches, which seeding reads last."""
@@ -59,7 +64,6 @@ class Trainer:
         """The tables with the best of `STRETCHES`."""
         first = int(self.structure.kind == "sum")
         tries = [self.loss(_stretched(progress, np.float32(f), sizes=self.code.sizes, first=first)) for f in STRETCHES]
-        print("stretch", np.array(tries))
         return _stretched(progress, _best(tries), sizes=self.code.sizes, first=first)
 
     def finished(self, progress: Progress) -> tuple[Parts, BeamSearch]:
