@@ -1,0 +1,94 @@
+"""How large the parts are, how wide the searches, and how long the training. Each follows from what a score costs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from doqjax.engine.model import Model
+from doqjax.parts.structure import Structure
+
+TABLE_BITS = 10
+"""Up to this many bits, one table is affordable, and nothing beats it."""
+PART_BITS = 8
+"""With a gradient, ranking so many entries costs less than scoring one. Larger parts need too many states."""
+PLAIN_PART_BITS = 4
+"""Without one, every entry is scored."""
+STATES_PER_ENTRY = 16
+"""With fewer states than this for each entry of all the tables, smaller parts do better on unseen states."""
+FEWEST_STATES_PER_ENTRY = 2
+"""With fewer than this, the tables would only hold copies of the states."""
+BATCH = 240
+"""States in a step: about one for each entry, and an odd number of cache lines."""
+ROUNDS = 16
+"""Training reports its progress, and measures the entries' bends anew, so many times."""
+VISITS = 2048
+"""How often training meets each entry, if it can afford to."""
+PASSES = 32
+"""More passes over few states only fit their noise."""
+SEEDING_WORK, TRAINING_WORK, ENCODING_WORK = 2**22, 2**31, 2**15
+"""What seeding a part, training a code and encoding a state may cost. Scoring one decision costs its numbers.
+
+A decision of 512 numbers then trains in about a minute and a half on one core, and encodes in under a millisecond.
+"""
+SHARING = 8
+"""So many parts share that work. A longer code gets more in proportion."""
+WIDTHS = {"slopes": (8, 32), "alone": (2, 8), "utility": (2, 8)}
+"""The widest search in training and in use. Slopes make places cheap, and a second sweep does the work of many."""
+NUMBERS_PER_BIT = 2
+"""With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
+BLACK_BOX_COST = 1000
+"""A call of Python code, in the same units."""
+
+
+class Plan(NamedTuple):
+    screen: str
+    sweeps: int
+    width: int  # Of the finished encoder.
+    training_width: int
+    seeding_states: int
+    steps: int  # In each round.
+
+
+def _split(bits: int, parts: int) -> tuple[int, ...]:
+    """The sizes of so many parts, as equal as can be."""
+    return tuple(2 ** (bits // parts + (part < bits % parts)) for part in range(parts))
+
+
+def sum_sizes(bits: int, states: int, smooth: bool) -> tuple[int, ...]:
+    """The largest parts that these states can fill."""
+    options = [_split(bits, -(-bits // most)) for most in range(PART_BITS if smooth else PLAIN_PART_BITS, 1, -1)]
+    return next((sizes for sizes in options if sum(sizes) * STATES_PER_ENTRY <= states), options[-1])
+
+
+def slice_sizes(bits: int, model: Model) -> tuple[int, ...] | None:
+    """Parts for a decision that falls apart by itself: for each of its entries, if there are bits enough."""
+    entries = sum(leaf.size for leaf in model.decision.leaves)
+    if model.dimension > NUMBERS_PER_BIT * bits:
+        return None
+    if bits < entries:
+        return _split(bits, -(-bits // PLAIN_PART_BITS))
+    return _split(bits, entries * -(-bits // (PLAIN_PART_BITS * entries)))
+
+
+def plan(model: Model, structure: Structure, smooth: bool, states: int, width: int | None) -> Plan:
+    slots, numbers = max(structure.sizes), max(model.dimension, sum(structure.decoder.point.sizes))
+    score = BLACK_BOX_COST if model.traits.black_box else numbers
+    if structure.kind == "sum" and smooth:
+        screen, sweeps, cost = "slopes", 1, score + slots / 16  # Ranking 16 entries takes as long as one number.
+    elif structure.kind == "product" and slots > 2**PLAIN_PART_BITS and not model.traits.black_box:
+        screen, sweeps, cost = "alone", 1, score + slots * model.effort
+    else:
+        # Parts that were chosen before the others were known get a second turn.
+        sweeps = 1 if structure.kind == "sum" else 2
+        screen, cost = "utility", sweeps * slots * score
+    cost, widest = cost * min(len(structure.sizes), SHARING), WIDTHS[screen]
+    width = width or int(np.clip(ENCODING_WORK / cost, 2, widest[1]))
+    # Where every entry is scored the parts are small, and they settle sooner.
+    work, seen = (
+        TRAINING_WORK / (8 if screen == "utility" else 1),
+        min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
+    )
+    training_width = min(width, int(np.clip(work / (seen * cost), 2, widest[0])))
+    steps = min(seen, work / (cost * training_width)) / min(BATCH, states) / ROUNDS
+    seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
+    return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
