@@ -1,77 +1,181 @@
 """`compare`: a design beside the baselines, on states that none of them saw."""
 
+import functools
+import html
+import math
 import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from jax import Array
+import jax
+import numpy as np
 
-from doqjax import baselines
-from doqjax.analysis.evaluation import evaluate
-from doqjax.analysis.report import frame
-from doqjax.analysis.sizes import Point, hold_out
+from doqjax import baselines, limits
+from doqjax.analysis.pooling import MEANS, frame
+from doqjax.analysis.report import Report
+from doqjax.analysis.sizes import messages
+from doqjax.analysis.splits import Point, Sample, Study
 from doqjax.designer import SpareDecisions, design
+from doqjax.engine.states import States
 from doqjax.methods import Alternating
 from doqjax.problem import Problem
+from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
 from doqjax.trees import Tree
 
+LISTED_BITS = 10
+"""Up to this, a code in parts is set beside tables with as many bits."""
+
+Recipes = dict[str, Callable[[], Quantizer]]
+
 
 class Comparison(dict[str, Point]):
-    """A `(quantizer, report)` pair for each method. It prints as a table."""
+    """A `(quantizer, report)` pair for each method. It prints as a table.
+
+    Attributes:
+        notes: Where the rows do not compete on equal terms. They are printed under the table.
+    """
+
+    def __init__(self, points: Any = (), notes: Iterable[str] = ()) -> None:
+        super().__init__(points)
+        self.notes = list(notes)
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each method."""
-        return frame({name: point.report for name, point in self.items()}, "method")
+        table = frame({name: point.report for name, point in self.items()}, "method")
+        return table.assign(bits=[math.log2(messages(point.quantizer)) for point in self.values()])
 
     def _table(self) -> Any:
         numbers = self.to_frame()
-        table = numbers[[]].copy()
-        for name, scale, sign in [("mean_utility", 1, ""), ("mean_regret", 1, ""), ("relative_loss", 100, "%")]:
-            if name in numbers:
-                pairs = scale * numbers[[name, name + "_error"]].to_numpy()
-                table[name.replace("_", " ")] = [
-                    f"{'' if name == 'mean_utility' or report.settled else 'at least '}{mean:.5g}{sign} ± {error:.2g}{sign}"
-                    for (mean, error), (_, report) in zip(pairs, self.values(), strict=True)
-                ]
+        table = numbers[["bits"] if numbers["bits"].nunique() > 1 else []].map("{:.4g}".format)
+        for name in [name for name in MEANS if name in numbers]:
+            scale, sign = (100, "%") if name == "relative_loss" else (1, "")
+            least = ["" if name == "mean_utility" or report.settled else "at least " for _, report in self.values()]
+            rows = zip(least, scale * numbers[name], scale * numbers[f"{name}_error"], strict=True)
+            table[name.replace("_", " ")] = [
+                f"{word}{mean:.5g}{sign} ± {error:.2g}{sign}" for word, mean, error in rows
+            ]
+            if name == [each for each in MEANS if each in numbers][-1] and f"{name}_spread" in numbers:
+                table["spread over folds"] = [f"{value:.2g}{sign}" for value in scale * numbers[f"{name}_spread"]]
+        for limit in [limit for _, report in list(self.values())[:1] for limit in report.limits]:
+            name = "entropy" if limit.error is None else limit.name
+            table[f"{name} ≤ {limit.limit:g}"] = numbers[name].map("{:.4g}".format)
         return table
 
     def __repr__(self) -> str:
-        return str(self._table().to_string(index_names=False))
+        return "\n".join([self._table().to_string(index_names=False), *self.notes])
 
     def _repr_html_(self) -> str:
-        return str(self._table().to_html(index_names=False))
+        return str(self._table().to_html(index_names=False)) + "".join(f"<p>{html.escape(n)}</p>" for n in self.notes)
 
 
 def compare(
     problem: Problem,
     states: Tree,
-    size: int,
+    size: Any = None,
     *,
+    bits: Any = None,
     test: Tree | None = None,
-    objective: str = "mean",
-    key: Array | None = None,
+    test_options: dict[str, Any] | None = None,
+    folds: int | None = None,
     others: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Comparison:
-    """The default design, Algorithm 1, both k-means baselines and a random codebook, judged on `test`.
+    """The design and its baselines, judged on `test`, on folds, or else on a random quarter held out.
 
-    Without `test`, a quarter of the states is held out. `others` names further quantizers or codebooks.
+    A table meets Algorithm 1, both k-means baselines and a random codebook. With `observations` the baselines see
+    only those, and with `senders` they are designed one by one. All rows are scored over the same `link`.
+
+    Args:
+        problem: The utility and its space.
+        states: An array or pytree with samples on axis 0, or a sampler `(key, n) -> states`.
+        size: As in `design`. With `senders`, a whole number is the size at every sender.
+        bits: In place of `size`, as in `design`.
+        test: States to judge on, or a sampler.
+        test_options: The "senders", "observations", "optima" and "weights" of `test`, row by row.
+        folds: In place of `test`, judge on this many consecutive blocks, as `sweep` does.
+        others: Further quantizers or codebooks, by name, such as those of `standards`.
+        **options: Any other argument of `design`.
+
+    Returns:
+        A dict from each method's name to its `(quantizer, report)`, with `.to_frame()`.
+
+    Example:
+        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
+        >>> gains = doq.channels.exponential(jax.random.key(0), (2000, 2))
+        >>> table = doq.compare(problem, gains, 2, others={"one band": [[5, 0], [0, 5]]})
+        >>> bool(table["doqjax"].report.mean_regret < table["one band"].report.mean_regret)
+        True
     """
-    if test is None:
-        states, test = hold_out(problem, states)
-    options: dict[str, Any] = {"objective": objective, "key": key}
-    quantizers = {"doqjax": design(problem, states, size, **options)}
-    with warnings.catch_warnings(action="ignore", category=SpareDecisions):
-        quantizers |= {
-            "Algorithm 1": design(problem, states, size, method=Alternating(working_set=2**16), **options),
-            "k-means, best for the cell": baselines.kmeans(problem, states, size, decision="cell", **options),
-            "k-means, best for the centroid": baselines.kmeans(problem, states, size, key=key),
-            "random optima": baselines.random(problem, states, size, key=key),
-        }
-    for name, other in (others or {}).items():
-        if name in quantizers:
-            raise ValueError(f"the name {name!r} in others is taken by a built-in row")
-        quantizers[name] = other if isinstance(other, Quantizer) else Quantizer(problem, other)
-    return Comparison(
-        (name, Point(quantizer, evaluate(quantizer, test, problem=problem, key=key)))
-        for name, quantizer in quantizers.items()
+    study = Study(problem, states, options, test, test_options, folds, hold_out=True)
+    size = study.for_each_sender(size)
+    given = {name: q if isinstance(q, Quantizer) else Quantizer(problem, q) for name, q in (others or {}).items()}
+    names = ["doqjax", *_rivals(study, study.train, size, bits)]
+    if taken := [name for name in given if name in names]:
+        raise ValueError(f"the name {taken[0]!r} in others is taken by a built-in row")
+    costs: dict[str, Any] = {}
+
+    def build(sample: Sample) -> dict[str, Quantizer]:
+        found = {"doqjax": study.design(sample, size, bits=bits)}
+        listed = limits._listed(study.options.get("constraint"))
+        costs.update({mine.name: limit.cost for mine, limit in zip(found["doqjax"].limits, listed, strict=False)})
+        bar.update()
+        with warnings.catch_warnings(action="ignore", category=SpareDecisions):
+            for name, recipe in _rivals(study, sample, size, bits).items():
+                found[name] = recipe()
+                bar.update()
+        return found | given
+
+    def score(quantizer: Quantizer, sample: Sample) -> Report:
+        views = {} if hasattr(quantizer, "senders") else {"senders": None}
+        is_rival = not quantizer.limits or any(quantizer is other for other in given.values())
+        return study.evaluate(quantizer, sample, problem=problem, metrics=costs if is_rival else None, **views)
+
+    with progress_bar("comparing", len(names) * (1 + len(study.blocks))) as bar:
+        points = study.points(build, score)
+    return Comparison(points, _notes(study, points))
+
+
+def _rivals(study: Study, sample: Sample, size: Any, bits: Any) -> Recipes:
+    """How to make each baseline."""
+    recipes: Recipes = {}
+    if any(np.any(link) for link in jax.tree.leaves(study.options.get("link"))):
+        recipes["doqjax, for a perfect link"] = functools.partial(study.design, sample, size, bits=bits, link=None)
+    if study.senders:
+        return recipes
+    listed = size if bits is None else 2**bits if isinstance(bits, int) and bits <= LISTED_BITS else None
+    if "observations" in sample.options:
+        shapes = {States(None, tree).layout for tree in (sample.states, sample.options["observations"])}
+        if len(shapes) == 1:
+            trusting = functools.partial(study.design, sample, size, bits=bits, observations=None)
+            recipes["doqjax, for exact observations"] = trusting
+    return recipes | (_tables(study, sample, int(listed)) if isinstance(listed, int | np.integer) else {})
+
+
+def _tables(study: Study, sample: Sample, size: int) -> Recipes:
+    common = {"key": study.options.get("key"), "weights": sample.options.get("weights")}
+    objective, optima = study.options.get("objective", "mean"), sample.options.get("optima")
+
+    def recipe(function: Callable[..., Quantizer], **options: Any) -> Callable[[], Quantizer]:
+        return functools.partial(function, study.problem, sample.states, size, **common, **options)
+
+    by_cell = recipe(
+        baselines.kmeans, decision="cell", objective=objective, observations=sample.options.get("observations")
     )
+    if "observations" in sample.options:
+        return {"k-means, best for the cell": by_cell}
+    return {
+        "Algorithm 1": recipe(design, objective=objective, optima=optima, method=Alternating(working_set=2**16)),
+        "k-means, best for the cell": by_cell,
+        "k-means, best for the centroid": recipe(baselines.kmeans),
+        "random optima": recipe(baselines.random, optima=optima),
+    }
+
+
+def _notes(study: Study, points: dict[str, Point]) -> list[str]:
+    notes = []
+    if points["doqjax"].report.limits and (free := [name for name, point in points.items() if not point.report.limits]):
+        notes.append(f"Not designed to meet the limits: {'; '.join(map(str, free))}.")
+    if study.senders and (central := [name for name, (q, _) in points.items() if not hasattr(q, "senders")]):
+        notes.append(f"With one sender who sees the whole state: {'; '.join(map(str, central))}.")
+    return notes
