@@ -29,7 +29,7 @@ def run(capsys, tmp_path, monkeypatch):
 def test_help_imports_no_jax_and_importing_changes_no_setting():
     program = """
 import sys, doqjax.cli
-doqjax.cli._parser().format_help()
+doqjax.cli.parser().format_help()
 assert "jax" not in sys.modules
 import os, jax, matplotlib, flax.linen, optax
 before = dict(jax.config.values), dict(os.environ)

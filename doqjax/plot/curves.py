@@ -1,5 +1,8 @@
 """Losses against size, round and share of states. Several calls may draw on the same axes."""
 
+import math
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +11,12 @@ from matplotlib.ticker import MaxNLocator
 
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import QUANTILES, Report
-from doqjax.analysis.sizes import Sweep
-from doqjax.plot.style import MARKERS, axes, place_legend, plain
+from doqjax.analysis.sizes import Sweep, messages
+from doqjax.plot.style import MARKERS, axes, colours, place_legend, plain
 from doqjax.quantizer import Quantizer
 
 
-def _curve(ax: Axes, x: Any, y: Any, label: str | None, **style: Any) -> None:
+def _curve(ax: Axes, x: Any, y: Any, label: str | None, *, is_last: bool = True, **style: Any) -> None:
     """Draw a line with a marker that the axes do not have yet, so that lines differ in grey too."""
     taken = [line.get_marker() for line in ax.lines]
     (line,) = ax.plot(x, y, marker=min(MARKERS, key=taken.count), markersize=4.5, **style)
@@ -21,30 +24,90 @@ def _curve(ax: Axes, x: Any, y: Any, label: str | None, **style: Any) -> None:
     if label is not None:
         text = plain(label)
         line.set_label(" " * text.startswith("_") + text)  # A legend would skip a name that starts with "_".
-    if ax.get_legend_handles_labels()[0] and (label is not None or ax.get_legend()):
+    if is_last and ax.get_legend_handles_labels()[0] and (label is not None or ax.get_legend()):
         place_legend(ax)
 
 
-def loss(results: Sweep, *, bits: bool = False, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """A sweep's relative loss, or its mean regret where that has no meaning, against size or bits."""
-    ax = axes(ax)
-    points = sorted(results, key=lambda point: len(point.quantizer))
+def _by_doubling(ax: Axes) -> None:
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+
+
+def loss(results: Sweep, *, bits: bool | None = None, label: str | None = None, ax: Axes | None = None) -> Axes:
+    """A sweep's relative loss, or its mean regret where that has no meaning, against size or bits.
+
+    Args:
+        results: What `sweep` returned.
+        bits: Whether to count bits, over all parts and senders. The default counts a table's decisions, and else bits.
+        label: The curve's name in the legend.
+        ax: Where to draw. It may hold other curves.
+
+    Example:
+        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
+        >>> results = doq.sweep(problem, doq.channels.exponential(jax.random.key(0), (2000, 2)), [1, 2, 4])
+        >>> doq.plot.loss(results, bits=True).get_xlabel()
+        'bits'
+    """
+    ax, points = axes(ax), sorted(results, key=lambda point: messages(point.quantizer))
+    if bits is None:
+        bits = any(isinstance(point.quantizer.code.sizes, tuple) for point in points)
     relative = not any(np.isnan(point.report.relative_loss) for point in points)
-    sizes = np.array([len(point.quantizer) for point in points])
+    sizes = [messages(point.quantizer) for point in points]
     values = np.array([100 * r.relative_loss if relative else r.mean_regret for _, r in points])
-    ax.set(xlabel="bits" if bits else "decisions", ylabel="relative loss (%)" if relative else "mean regret")
+    name = ("relative loss (%)" if relative else "mean regret") + ", at least" * any(not r.settled for _, r in points)
+    ax.set(xlabel="bits" if bits else "decisions", ylabel=name)
     ax.set_yscale("log" if (values > 0).all() else "linear")
     if bits:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
-        ax.set_xscale("log", base=2)
-        ax.xaxis.set_major_formatter("{x:g}")
-    _curve(ax, np.log2(sizes) if bits else sizes, values, label)
+        _by_doubling(ax)
+    _curve(ax, list(map(math.log2 if bits else float, sizes)), values, label)
     return ax
 
 
+def family(ax: Axes, x: Sequence[Any], y: np.ndarray, names: Sequence[str], *, is_loss: bool) -> None:
+    """A curve through the points of each name. An axis is logarithmic where its values call for that."""
+    if any(isinstance(value, str | bool) for value in x):
+        places = np.array([plain(value) for value in x])
+    else:
+        places = np.array(x, float)
+        steps = np.diff(values := np.unique(places))
+        are_whole = all(isinstance(value, int) for value in x)
+        if values[0] > 0 and values[-1] >= 8 * values[0] and steps.max() > 2 * steps.min():
+            _by_doubling(ax) if are_whole else ax.set_xscale("log")
+        elif are_whole:
+            ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    ax.set_yscale("log" if is_loss and y.min() > 0 and y.max() > 10 * y.min() else "linear")
+    different = list(dict.fromkeys(names))
+    for name, colour in zip(different, colours(len(different)), strict=True):
+        rows = np.flatnonzero(np.array(names) == name)
+        rows = rows[np.argsort(places[rows])] if places.dtype == float else rows
+        _curve(ax, places[rows], y[rows], name or None, is_last=name == different[-1], color=colour)
+
+
+def bars(ax: Axes, names: Sequence[str], means: np.ndarray, errors: np.ndarray, label: str) -> None:
+    """A bar for each name from the top down, with its standard error."""
+    drawn = ax.barh(range(len(names)), means, xerr=errors, color=["C0"] + ["0.7"] * (len(names) - 1))
+    ax.bar_label(drawn, fmt="{:.4g}", padding=3, fontsize="small")
+    ax.set_yticks(range(len(names)), [textwrap.fill(plain(name), 20) for name in names])
+    ax.set_xlabel(label)
+    ax.margins(x=0.15)
+    ax.invert_yaxis()
+
+
 def convergence(quantizer: Quantizer, *, label: str | None = None, ax: Axes | None = None) -> Axes:
-    """The objective's loss after each round. Early rounds are judged on fewer states than the last."""
+    """The objective's loss after each round. Early rounds are judged on fewer states than the last.
+
+    Args:
+        quantizer: What `design` returned.
+        label: The curve's name in the legend.
+        ax: Where to draw. It may hold other curves.
+
+    Example:
+        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
+        >>> quantizer = doq.design(problem, doq.channels.exponential(jax.random.key(0), (2000, 2)), 4)
+        >>> ax = doq.plot.convergence(quantizer)
+    """
     if quantizer.info is None:
         raise ValueError("this quantizer was not designed here, so it has no history")
     ax, history = axes(ax), np.asarray(quantizer.info.history)
@@ -57,7 +120,18 @@ def convergence(quantizer: Quantizer, *, label: str | None = None, ax: Axes | No
 def regret(
     quantizer: Quantizer | Report, states: Any = None, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The share of states whose regret exceeds each value, for a report or a quantizer and states."""
+    """The share of states whose regret exceeds each value, for a report or a quantizer and states.
+
+    Args:
+        quantizer: A quantizer, or its report. Pass the report if `evaluate` needs options, such as `senders`.
+        states: For a quantizer, an array or pytree with samples on axis 0.
+        label: The curve's name in the legend.
+        ax: Where to draw. It may hold other curves.
+
+    Example:
+        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
+        >>> ax = doq.plot.regret(powers, doq.channels.exponential(jax.random.key(0), (2000, 2)), label="three")
+    """
     if states is None and not isinstance(quantizer, Report):
         raise ValueError("regret takes a report, or a quantizer and states")
     report = quantizer if isinstance(quantizer, Report) else evaluate(quantizer, states)
