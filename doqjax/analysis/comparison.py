@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from doqjax import baselines, limits
+from doqjax import baselines, limits, teams
 from doqjax.analysis.pooling import MEANS, frame
 from doqjax.analysis.report import Report
 from doqjax.analysis.sizes import messages
 from doqjax.analysis.splits import Point, Sample, Study
 from doqjax.designer import SpareDecisions, design
+from doqjax.engine.model import model_of
 from doqjax.engine.states import States
 from doqjax.methods import Alternating
 from doqjax.problem import Problem
@@ -83,8 +84,9 @@ def compare(
 ) -> Comparison:
     """The design and its baselines, judged on `test`, on folds, or else on a random quarter held out.
 
-    A table meets Algorithm 1, both k-means baselines and a random codebook. With `observations` the baselines see
-    only those, and with `senders` they are designed one by one. All rows are scored over the same `link`.
+    A table meets Algorithm 1, both k-means baselines and a random codebook. A code of over 10 bits meets one that
+    sends the optimum with the least squared error, if the problem has an `optimum`. With `observations` the baselines
+    see only those, and `senders` meet senders designed one by one. All rows are scored over the same `link`.
 
     Args:
         problem: The utility and its space.
@@ -142,14 +144,48 @@ def _rivals(study: Study, sample: Sample, size: Any, bits: Any) -> Recipes:
     if any(np.any(link) for link in jax.tree.leaves(study.options.get("link"))):
         recipes["doqjax, for a perfect link"] = functools.partial(study.design, sample, size, bits=bits, link=None)
     if study.senders:
-        return recipes
-    listed = size if bits is None else 2**bits if isinstance(bits, int) and bits <= LISTED_BITS else None
+        options = study.options | sample.options | {"bits": bits}
+        return recipes | {
+            "one by one": functools.partial(teams.one_by_one, study.problem, sample.states, size, **options)
+        }
+    listed = (
+        size if bits is None else 2**bits if isinstance(bits, int | np.integer) and 0 < bits <= LISTED_BITS else None
+    )
     if "observations" in sample.options:
         shapes = {States(None, tree).layout for tree in (sample.states, sample.options["observations"])}
         if len(shapes) == 1:
             trusting = functools.partial(study.design, sample, size, bits=bits, observations=None)
             recipes["doqjax, for exact observations"] = trusting
-    return recipes | (_tables(study, sample, int(listed)) if isinstance(listed, int | np.integer) else {})
+    if isinstance(listed, int | np.integer):
+        return recipes | _tables(study, sample, int(listed))
+    if "observations" in sample.options or study.problem.definition.optimum is None:
+        return recipes
+    if model_of(study.problem, States(study.problem, sample.states).given).optimum_is != "decision":
+        return recipes
+    return {"nearest to the optimum": functools.partial(_nearest, study, sample, size, bits)}
+
+
+def _nearest(study: Study, sample: Sample, size: Any, bits: Any) -> Quantizer:
+    """As many bits, spent on the squared error of each state's best decision."""
+
+    def closeness(x: Tree, best: Tree) -> Any:
+        errors = [a - b for a, b in zip(jax.tree.leaves(x), jax.tree.leaves(best), strict=True)]
+        return -sum((error * error.conj()).real.sum() for error in errors)
+
+    problem, definition = study.problem, study.problem.definition
+    assert definition.optimum
+    best = problem.bind(definition.optimum)
+    plain = Problem(
+        closeness,
+        problem.fixed_space or problem.space_for,
+        features=best,
+        optimum=best,
+        optimum_is="decision",
+        state_shape=definition.state_shape,
+    )
+    return design(
+        plain, sample.states, size, bits=bits, key=study.options.get("key"), weights=sample.options.get("weights")
+    )
 
 
 def _tables(study: Study, sample: Sample, size: int) -> Recipes:

@@ -13,7 +13,7 @@ import numpy as np
 Row = dict[str, Any]
 """What was varied under "keys", the columns of a CSV file under "figures", and the whole "report"."""
 
-NAMES = {"snr": "SNR (dB)", "relative_loss": "relative loss (%)"}
+NAMES = {"snr": "SNR (dB)", "relative_loss": "relative loss (%)", "relative_loss_spread": "spread over folds (%)"}
 _MOST_COLUMNS = 8
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}", "±": r"$\pm$", "≥": r"$\geq$"}
@@ -31,7 +31,7 @@ def _written(value: Any) -> str:
 def _with_error(mean: float, error: float) -> str:
     """Both to the place of the error's second digit, and the mean to at most 6 digits."""
     if not 0 < error < math.inf:
-        return f"{mean:.6g}"
+        return f"{mean:.4g}"
     size = math.floor(math.log10(max(abs(mean), error)))
     last = max(math.floor(math.log10(error)) - 1, size - 5)
     if -5 < size < 6:
@@ -55,7 +55,7 @@ class Results:
         return [key for key in self.rows[0]["keys"] if len(self._values(key)) > 1] or [self.by]
 
     def _number(self, row: Row, figure: str) -> tuple[float, float]:
-        scale = 100 if figure == "relative_loss" else 1
+        scale = 100 if figure.startswith("relative_loss") else 1
         mean, error = (row["figures"].get(name, math.nan) for name in (figure, f"{figure}_error"))
         return scale * mean, scale * error
 
@@ -69,6 +69,7 @@ class Results:
         keys, sizes = self._varied, self._values(self.by)
         spent = [name for name in self._figures if re.fullmatch(r"constraint.*|central_regret", name)]
         spent += ["entropy"] * any(limit["error"] is None for row in self.rows for limit in row["report"]["limits"])
+        spread = [name for name in self._figures if name == f"{self.figure}_spread"]
         if len(keys) > 1 and 1 < len(sizes) <= _MOST_COLUMNS and not (spent and "method" in keys):
             keys.remove(self.by)
             lines: dict[tuple[str, ...], dict[Any, str]] = {}
@@ -77,7 +78,8 @@ class Results:
                 line[row["keys"][self.by]] = self._cell(row, self.figure)
             body = [[*start, *(line.get(size, "") for size in sizes)] for start, line in lines.items()]
             return _named(self.figure), [[*map(_named, keys), *(f"{self.by} {size}" for size in sizes)], *body]
-        figures = [name for name in ("mean_utility", "mean_regret", "relative_loss") if name in self._figures] + spent
+        figures = [name for name in ("mean_utility", "mean_regret", "relative_loss") if name in self._figures]
+        figures += spread + spent
         keys += ["total_bits"] * (
             "method" in keys and len({row["figures"]["total_bits"] for row in self.rows}) > len(sizes)
         )
@@ -133,19 +135,21 @@ class Results:
         )
         means, errors = np.array([self._number(row, self.figure) for row in self.rows]).T
         if not (numeric := [key for key in self._varied if key != "method"]):
-            curves.bars(ax, self._values("method"), means, errors, label)
+            curves.bars(ax, [self._setting(row, "method") for row in self.rows], means, errors, label)
             return
         across = max(numeric[::-1], key=lambda key: len(self._values(key)))
         rest = [key for key in self._varied if key != across]
-        names = [", ".join(_setting(key, row["keys"][key]) for key in rest) for row in self.rows]
+        names = [", ".join(self._setting(row, key) for key in rest) for row in self.rows]
         curves.family(
             ax, [row["keys"][across] for row in self.rows], means, names, is_loss=self.figure != "mean_utility"
         )
         ax.set(xlabel=style.plain("decisions" if across == "size" else _named(across)), ylabel=label)
 
-
-def _setting(key: str, value: Any) -> str:
-    return str(value) if key == "method" else f"SNR {value:g} dB" if key == "snr" else f"{key} {_written(value)}"
+    def _setting(self, row: Row, key: str) -> str:
+        value = row["keys"][key]
+        if key == "method":
+            return value + " (no limits)" * bool(self.rows[0]["report"]["limits"] and not row["report"]["limits"])
+        return f"SNR {value:g} dB" if key == "snr" else f"{key} {_written(value)}"
 
 
 def _latex(text: str) -> str:

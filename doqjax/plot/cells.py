@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from scipy.ndimage import distance_transform_edt
 
+from doqjax.plot.listing import index_names, is_in_parts
 from doqjax.plot.style import BESIDE, as_points, axes, colours, coordinates, drop_overlaps, label_of, lay_out
 from doqjax.quantizer import Quantizer
 
@@ -22,8 +23,20 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
     """The cells over the range of `states`, which have one or two real numbers, or one complex one.
 
     Each cell shows its decision. One that is too small for that shows its index, which a legend explains.
+
+    Args:
+        quantizer: Whose cells to draw.
+        states: What `encode` takes, with samples on axis 0. For two senders who each see one number, it is the list
+            of their views, each of shape (n,), and each sender gets an axis.
+        ax: Where to draw.
+        resolution: The points along each axis.
+
+    Example:
+        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
+        >>> ax = doq.plot.regions(powers, doq.channels.exponential(jax.random.key(0), (2000, 2)))
     """
-    states = np.asarray(states)
+    views = _views(quantizer, states)
+    states = np.column_stack([view.ravel() for view in views]) if views else np.asarray(states)
     if states.ndim == 0 or states.size == 0:
         raise ValueError(f"regions needs an array with states on axis 0, got shape {states.shape}")
     flat = states.reshape(len(states), -1)
@@ -36,32 +49,53 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
     edges = [np.linspace(low, high, resolution) for low, high in ranges.T]
     grid = np.stack(np.meshgrid(*edges), -1).reshape(-1, len(edges))
     grid = grid @ [1, 1j] if np.iscomplexobj(flat) else grid
-    cells = np.asarray(quantizer.encode(grid.reshape(-1, *states.shape[1:]))).reshape(-1, resolution)
+    seen = [column.reshape(-1, *view.shape[1:]) for column, view in zip(grid.T, views, strict=False)]
+    cells = np.asarray(quantizer.encode(seen or grid.reshape(-1, *states.shape[1:])))
+    if is_in_parts(quantizer):  # The cells are then numbered among those in sight.
+        indices, cells = np.unique(cells, axis=0, return_inverse=True)
+    else:
+        indices = np.arange(len(quantizer))
+    cells = cells.reshape(-1, resolution)
 
     names = coordinates(None if quantizer.observes else label_of(quantizer, "state", flat.shape[1]), "g", flat[0])
-    ax, size = axes(ax), len(quantizer)
+    names = [f"what sender {at} sees" for at in range(len(views))] or names
+    ax, size = axes(ax), len(indices)
     extent = (*ranges[:, 0], *(ranges[:, 1] if len(edges) == 2 else (0, 1)))
     scale: dict[str, Any] = {"cmap": ListedColormap(colours(size)), "vmin": -0.5, "vmax": size - 0.5, "alpha": _ALPHA}
     ax.imshow(cells, extent=extent, origin="lower", aspect="auto", interpolation="nearest", **scale)
     ax.set(**dict(zip(["xlabel", "ylabel"], names, strict=False)))
     ax.yaxis.set_visible(len(edges) == 2)
     if len(np.unique(cells)) <= _MOST_LABELS:
-        _label(ax, cells, _written(quantizer))
+        _label(ax, cells, index_names(indices), _written(quantizer, indices))
     return ax
 
 
-def _written(quantizer: Quantizer) -> list[str]:
+def _views(quantizer: Quantizer, given: Any) -> list[np.ndarray]:
+    """A team's views, checked. There are none for a quantizer whose encoder reads one input."""
+    if not hasattr(quantizer, "senders") or getattr(quantizer.encoder, "one_view", False):
+        return []
+    views = [np.asarray(view) for view in given] if isinstance(given, list | tuple) else []
+    are_numbers = all(view.ndim and view.size == len(view) == len(views[0]) and np.isrealobj(view) for view in views)
+    if not (len(views) == len(quantizer.senders) <= 2 and are_numbers):
+        raise ValueError(
+            "regions can show two senders who each see one real number, given the list of their views; for other "
+            "teams try regions(team.senders[0], view), or spread"
+        )
+    return views
+
+
+def _written(quantizer: Quantizer, indices: np.ndarray) -> list[str]:
     """Each decision as text, or its index if it is long."""
-    leaves = [np.asarray(leaf).reshape(len(quantizer), -1) for leaf in jax.tree.leaves(quantizer.decisions)]
+    leaves = [np.asarray(leaf).reshape(len(indices), -1) for leaf in jax.tree.leaves(quantizer.decode(indices))]
     if sum(as_points(leaf).shape[1] for leaf in leaves) > _MOST_NUMBERS:
-        return [f"#{index}" for index in range(len(quantizer))]
+        return index_names(indices)
     # Rounding noise beside the entry's other values is written as 0.
     columns = [np.where(abs(column) > 1e-6 * abs(column).max(), column, 0) for leaf in leaves for column in leaf.T]
     rows = [", ".join(f"{number:.3g}" for number in row) for row in zip(*columns, strict=True)]
     return [(f"({row})" if len(columns) > 1 else row).replace("-", "−") for row in rows]
 
 
-def _label(ax: Axes, cells: np.ndarray, written: list[str]) -> None:
+def _label(ax: Axes, cells: np.ndarray, names: list[str], written: list[str]) -> None:
     """Write each decision in its cell, or in a legend where it does not fit."""
     style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 8, "rotation": 90 * (len(cells) == 1)}
     texts, square = {}, np.broadcast_to(cells, (cells.shape[1],) * 2)
@@ -78,13 +112,13 @@ def _label(ax: Axes, cells: np.ndarray, written: list[str]) -> None:
     listed: list[int] = []
     while True:
         lay_out(ax)
-        long = [cell for cell in texts if cell not in listed and written[cell] != f"#{cell}"]
+        long = [cell for cell in texts if cell not in listed and written[cell] != names[cell]]
         if not (tight := [cell for cell in long if not _fits(ax, texts[cell], cells == cell)]):
             break
         for cell in tight:
-            texts[cell].set(text=f"#{cell}")
+            texts[cell].set(text=names[cell])
         listed = sorted(listed + tight)
-        patches = [Patch(color=palette[cell], alpha=_ALPHA, label=f"#{cell}: {written[cell]}") for cell in listed]
+        patches = [Patch(color=palette[cell], alpha=_ALPHA, label=f"{names[cell]}: {written[cell]}") for cell in listed]
         ax.legend(handles=patches, ncols=1 + len(listed) // 21, **BESIDE | {"fontsize": 8, "handlelength": 1})
 
     drop_overlaps(texts[cell] for cell in sorted(texts, key=lambda cell: (cell in listed, -(cells == cell).sum())))

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import QUANTILES, Report
 from doqjax.analysis.sizes import Sweep, messages
+from doqjax.plot.listing import is_in_parts
 from doqjax.plot.style import MARKERS, axes, colours, place_legend, plain
 from doqjax.quantizer import Quantizer
 
@@ -50,7 +51,7 @@ def loss(results: Sweep, *, bits: bool | None = None, label: str | None = None, 
     """
     ax, points = axes(ax), sorted(results, key=lambda point: messages(point.quantizer))
     if bits is None:
-        bits = any(isinstance(point.quantizer.code.sizes, tuple) for point in points)
+        bits = any(is_in_parts(point.quantizer) for point in points)
     relative = not any(np.isnan(point.report.relative_loss) for point in points)
     sizes = [messages(point.quantizer) for point in points]
     values = np.array([100 * r.relative_loss if relative else r.mean_regret for _, r in points])

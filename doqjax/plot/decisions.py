@@ -1,26 +1,24 @@
 """A quantizer's decisions, as points, profiles or beam patterns."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from doqjax.analysis.sizes import messages
+from doqjax.plot.listing import Listing, checked, is_in_parts, listing, some_indices
 from doqjax.plot.style import (
     BESIDE,
     MARKERS,
-    Label,
     as_points,
     axes,
     colours,
     coordinates,
     drop_overlaps,
-    label_of,
     lay_out,
     name_entries,
-    plain,
 )
 from doqjax.quantizer import Quantizer
 
@@ -29,47 +27,35 @@ _MOST_BEAMS, _MOST_PROFILES, _MOST_LABELS = 6, 10, 32
 _FEW_ENTRIES = 12
 
 
-def codebook(
-    quantizer: Quantizer, *, part: str | None = None, indices: Sequence[int] | None = None, ax: Axes | None = None
-) -> Axes:
+def codebook(quantizer: Quantizer, *, part: str | None = None, indices: Any = None, ax: Axes | None = None) -> Axes:
     """The decisions: points in the plane, profiles, or for complex vectors beam patterns in dB.
 
     Args:
         quantizer: Whose decisions to draw. A pattern is that of a uniform linear array at half a wavelength.
         part: Which part of a product space to draw.
-        indices: Which decisions to draw. The default is all points, 10 profiles, or 6 beams that point apart.
+        indices: Which decisions to draw, as `encode` gives them: shape (k,), or (k, parts) for a code in parts. The
+            default is all points, 10 profiles, or 6 beams that point apart, from at most 1,024 random ones of a code.
         ax: Where to draw.
+
+    Example:
+        >>> dft = np.exp(2j * np.pi * np.outer(np.arange(8) / 8, np.arange(4))) / 2
+        >>> doq.plot.codebook(doq.Quantizer(doq.problems.beamforming(tx=4), dft), indices=[0, 2]).get_ylabel()
+        'array gain (dB)'
     """
-    decisions, label = decisions_of(quantizer, part)
-    shown = None if indices is None else check_indices(indices, len(decisions))
-    ax, flat = axes(ax), decisions.reshape(len(decisions), -1)
-    if is_beam(decisions):
-        _beams(ax, decisions, shown)
-    elif flat.shape[1] > 2:
-        _profiles(ax, flat, shown, label)
+    rows, total = some_indices(quantizer), messages(quantizer)
+    shown = None if indices is None else checked(indices, quantizer.code.sizes)
+    if shown is not None and is_in_parts(quantizer):
+        rows, shown = shown, np.arange(len(shown))
+    listed, ax = listing(quantizer, rows, part), axes(ax)
+    if is_beam(listed.decisions):
+        _legend(ax, _beams(ax, listed, shown, is_whole=len(rows) == total), total)
+    elif listed.decisions[0].size > 2:
+        _legend(ax, _profiles(ax, listed, shown), total)
     else:
-        _points(ax, flat, np.arange(len(flat)) if shown is None else shown, label)
+        _points(ax, listed, np.arange(len(rows)) if shown is None else shown)
+        if indices is None and len(rows) < total:
+            ax.set_title(f"{len(rows):,} of {_count(total)} decisions, at random", fontsize="small")
     return ax
-
-
-def decisions_of(quantizer: Quantizer, part: str | None) -> tuple[np.ndarray, Label]:
-    """The decisions, or one part of them, and their name."""
-    decisions = quantizer.decisions
-    parts = list(decisions if isinstance(decisions, dict) else range(len(decisions)))
-    if jax.tree_util.all_leaves([decisions]):
-        if part is not None:
-            raise ValueError(f"these decisions have no parts, and part is {part!r}")
-        return np.asarray(decisions), label_of(quantizer, "decision", np.asarray(decisions)[0].size)
-    if part not in parts or not jax.tree_util.all_leaves([decisions[part]]):
-        raise ValueError(f"choose an array among the decisions' parts {parts} with part=; got {part!r}")
-    return np.asarray(decisions[part]), plain(part)
-
-
-def check_indices(indices: Sequence[int], size: int) -> np.ndarray:
-    chosen = np.asarray(indices)
-    if chosen.ndim != 1 or not chosen.size or chosen.dtype.kind not in "iu" or not np.isin(chosen, range(size)).all():
-        raise ValueError(f"indices must list whole numbers from 0 to {size - 1}, got {indices!r}")
-    return chosen
 
 
 def is_beam(decisions: np.ndarray) -> bool:
@@ -95,28 +81,30 @@ def _evenly(order: np.ndarray, most: int) -> np.ndarray:
     return order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
 
 
-def _beams(ax: Axes, beams: np.ndarray, shown: np.ndarray | None) -> None:
-    angles, gains = patterns(beams)
+def _beams(ax: Axes, listed: Listing, shown: np.ndarray | None, is_whole: bool) -> int:
+    """Returns how many were drawn, as `_profiles` does."""
+    angles, gains = patterns(listed.decisions)
     shown = _evenly(np.argsort(gains.argmax(1), kind="stable"), _MOST_BEAMS) if shown is None else shown
-    _lines(ax, angles, gains, shown)
-    if len(shown) < len(beams):
-        ax.plot(angles, gains.max(0), ":", color="black", linewidth=1, label=f"best of {len(beams)}")
+    _lines(ax, angles, gains, shown, listed.names)
+    if is_whole and len(shown) < len(gains):
+        ax.plot(angles, gains.max(0), ":", color="black", linewidth=1, label=f"best of {len(gains)}")
     name_angles(ax, gains.max(), 30)
     ax.set_ylabel("array gain (dB)")
     ax.grid(True, alpha=0.3)
-    _legend(ax, len(shown), len(beams))
+    return len(shown)
 
 
-def _profiles(ax: Axes, rows: np.ndarray, shown: np.ndarray | None, label: Label) -> None:
+def _profiles(ax: Axes, listed: Listing, shown: np.ndarray | None) -> int:
+    rows, label = listed.decisions.reshape(len(listed.names), -1), listed.label
     shown = _evenly(np.arange(len(rows)), _MOST_PROFILES) if shown is None else shown
     style = {"markevery": 1} if rows.shape[1] <= _FEW_ENTRIES else {"drawstyle": "steps-mid"}
-    _lines(ax, np.arange(rows.shape[1]), rows, shown, **style)
+    _lines(ax, np.arange(rows.shape[1]), rows, shown, listed.names, **style)
     name_entries(ax, label, rows.shape[1])
     ax.set_ylabel(label if isinstance(label, str) else "decision")
-    _legend(ax, len(shown), len(rows))
+    return len(shown)
 
 
-def _lines(ax: Axes, x: np.ndarray, rows: np.ndarray, shown: np.ndarray, **style: Any) -> None:
+def _lines(ax: Axes, x: np.ndarray, rows: np.ndarray, shown: np.ndarray, names: list[str], **style: Any) -> None:
     """Unless `style` says otherwise, each line has one marker, at its peak."""
     for at, (index, colour) in enumerate(zip(shown, colours(len(shown)), strict=True)):
         marks: dict[str, Any] = {
@@ -124,16 +112,21 @@ def _lines(ax: Axes, x: np.ndarray, rows: np.ndarray, shown: np.ndarray, **style
             "markersize": 5,
             "markevery": [int(rows[index].argmax())],
         }
-        ax.plot(x, rows[index], color=colour, linewidth=1, label=f"#{index}", **marks | style)
+        ax.plot(x, rows[index], color=colour, linewidth=1, label=names[index], **marks | style)
+
+
+def _count(total: int) -> str:
+    return f"{total:,}" if total < 10**6 else f"$2^{{{math.log2(total):.4g}}}$"
 
 
 def _legend(ax: Axes, shown: int, size: int) -> None:
     if shown <= _MOST_LABELS:
-        title = f"{shown} of {size}" if shown < size else None
+        title = f"{shown} of {_count(size)}" if shown < size else None
         ax.legend(title=title, title_fontsize="small", ncols=1 + shown // 17, **BESIDE)
 
 
-def _points(ax: Axes, rows: np.ndarray, shown: np.ndarray, label: Label) -> None:
+def _points(ax: Axes, listed: Listing, shown: np.ndarray) -> None:
+    rows, label = listed.decisions.reshape(len(listed.names), -1), listed.label
     points, names = as_points(rows)[shown], coordinates(label, "x", rows[0])
     by_index = points.shape[1] == 1
     if by_index:
@@ -144,6 +137,6 @@ def _points(ax: Axes, rows: np.ndarray, shown: np.ndarray, label: Label) -> None
     ax.set(xlabel=names[0], ylabel=names[1])
     if not by_index and len(shown) <= _MOST_LABELS:
         style: dict[str, Any] = {"xytext": (4, 4), "textcoords": "offset points", "fontsize": 7}
-        texts = [ax.annotate(f"#{index}", point, **style) for index, point in zip(shown, points, strict=True)]
+        texts = [ax.annotate(listed.names[index], point, **style) for index, point in zip(shown, points, strict=True)]
         lay_out(ax)
         drop_overlaps(texts)

@@ -1,6 +1,5 @@
 """Each decision beside the spread of the states that it serves."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from doqjax.plot.decisions import check_indices, decisions_of, is_beam, name_angles, patterns
+from doqjax.plot.decisions import is_beam, name_angles, patterns
+from doqjax.plot.listing import checked, listing
 from doqjax.plot.style import Label, as_points, label_of, name_entries
 from doqjax.quantizer import Quantizer
 
@@ -23,8 +23,9 @@ def spread(
     states: Any,
     *,
     observations: Any = None,
+    senders: Any = None,
     part: str | None = None,
-    indices: Sequence[int] | None = None,
+    indices: Any = None,
     figure: Figure | None = None,
 ) -> Figure:
     """Two panels for each decision: above, the quantiles of the states that it serves, and below, itself.
@@ -35,38 +36,47 @@ def spread(
         quantizer: Whose decisions to draw.
         states: An array or pytree with samples on axis 0.
         observations: What the encoder sees of each state, if it does not see the state.
+        senders: For a team, a list of what each sender sees of each state.
         part: Which part of a product space to draw.
-        indices: Which decisions to draw. The default is the 8 that serve the most states.
+        indices: Which decisions to draw, as `encode` gives them. The default is the 8 that serve the most states.
         figure: An empty figure to draw on. None means a new one.
+
+    Example:
+        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
+        >>> len(doq.plot.spread(powers, doq.channels.exponential(jax.random.key(0), (2000, 2))).axes)
+        6
     """
-    decisions, decision_label = decisions_of(quantizer, part)
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(states, is_leaf=lambda node: isinstance(node, list))]
-    cells = np.asarray(quantizer.encode(states if observations is None else observations))
-    if not cells.size or {leaf.shape[:1] for leaf in leaves} != {cells.shape} or cells.ndim != 1:
+    cells = np.asarray(quantizer.encode(next(seen for seen in (senders, observations, states) if seen is not None)))
+    batch = cells.shape[: cells.ndim - np.ndim(quantizer.code.sizes)]
+    if not cells.size or {leaf.shape[:1] for leaf in leaves} != {batch} or len(batch) != 1:
         shapes = [leaf.shape for leaf in leaves]
         raise ValueError(f"spread needs states on axis 0, each with one index; got {shapes} and indices {cells.shape}")
-    shares = np.bincount(cells, minlength=len(decisions)) / len(cells)
-    busiest = np.argsort(-shares, kind="stable")[: min(_MOST_DECISIONS, np.count_nonzero(shares))]
-    shown = busiest if indices is None else check_indices(indices, len(decisions))
+    used, counts = np.unique(cells, axis=0, return_counts=True)
+    busiest = used[np.argsort(-counts, kind="stable")[:_MOST_DECISIONS]]
+    shown = busiest if indices is None else checked(indices, quantizer.code.sizes)
+    decisions, names, decision_label = listing(quantizer, shown, part)
+    members = [np.flatnonzero((cells == index).reshape(len(cells), -1).all(1)) for index in shown]
     state_label = label_of(quantizer, "state", sum(leaf[0].size for leaf in leaves))
     channels = len(leaves) == 1 and is_beam(leaves[0]) and leaves[0].shape[-1:] == decisions.shape[1:2]
-    by_angle = channels and is_beam(decisions)
+    if by_angle := channels and is_beam(decisions):
+        leaves = [_matched(leaves[0], decisions, members)]
 
     columns, rows = min(_COLUMNS, len(shown)), -(-len(shown) // _COLUMNS)
     figure = figure or plt.figure(figsize=(max(4.5, 1.9 * columns), 3.1 * rows + 0.3), layout="constrained")
     grid = figure.add_gridspec(2 * rows, columns, height_ratios=[3, 2] * rows)
     above: list[Axes] = []
     below: list[Axes] = []
-    for at, index in enumerate(shown):
+    for at, (name, served) in enumerate(zip(names, members, strict=True)):
         row, column = divmod(at, _COLUMNS)
         for offset, panels in enumerate([above, below]):
             panels.append(figure.add_subplot(grid[2 * row + offset, column], sharey=panels[0] if panels else None))
             panels[-1].tick_params(labelsize=8, labelleft=column == 0)
-        above[-1].set_title(f"#{index}: {100 * shares[index]:.3g}% of states", fontsize=9)
-        served = np.random.default_rng(0).permutation(np.flatnonzero(cells == index))[:_MOST_STATES]
+        above[-1].set_title(f"{name}: {100 * len(served) / len(cells):.3g}% of states", fontsize=9)
+        served = np.random.default_rng(0).permutation(served)[:_MOST_STATES]
         if len(served):
             _draw_states(above[-1], [leaf[served] for leaf in leaves], by_angle, state_label)
-        _draw_decision(below[-1], decisions[[index]], by_angle, decision_label)
+        _draw_decision(below[-1], decisions[[at]], by_angle, decision_label)
     _finish(above, by_angle)
     _finish(below, by_angle)
     handles = max((ax.get_legend_handles_labels()[0] for ax in above), key=len)
@@ -74,10 +84,20 @@ def spread(
     return figure
 
 
+def _matched(channels: np.ndarray, beams: np.ndarray, members: list[np.ndarray]) -> np.ndarray:
+    """The beam that is matched to each channel. A utility may read h·w or hᴴw, and its decisions show which."""
+
+    def gain(rows: np.ndarray) -> float:
+        pairs = zip(members, beams.reshape(*beams.shape[:2], -1), strict=True)
+        return sum((abs(rows[served[:_MOST_STATES]] @ beam) ** 2).sum() for served, beam in pairs)
+
+    return channels.conj() if gain(channels) >= gain(channels.conj()) else channels
+
+
 def _draw_states(ax: Axes, leaves: list[np.ndarray], by_angle: bool, label: Label) -> None:
     if by_angle:
         # A channel's power from an angle is the pattern of the beam that is matched to it.
-        x, values = patterns(np.moveaxis(leaves[0], -1, 1).conj() / leaves[0].shape[-1] ** 0.5)
+        x, values = patterns(np.moveaxis(leaves[0], -1, 1) / leaves[0].shape[-1] ** 0.5)
         quantiles = np.quantile(values, _LEVELS, axis=0)
         ax.set_ylabel("channel power (dB)")
     else:
