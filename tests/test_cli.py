@@ -1,13 +1,19 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from conftest import EE, LARGE, SMALL, gains
 
 import doqjax as doq
-from doqjax.cli import main
+from doqjax.cli import catalogue, main, parser
+from doqjax.cli.catalogue import CATALOGUE
+from doqjax.cli.results import Results
+from doqjax.problems.registry import BUILT_IN
 from doqjax.progress import progress_bar
 
 
@@ -18,6 +24,7 @@ def in_new_process(*arguments):
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
     def run(line):
         assert main([*line.split(), "--json"]) == 0
@@ -88,13 +95,150 @@ def test_an_own_problem_from_a_csv(run, tmp_path):
         ("design load_scheduling --size 2", "--states FILE"),
         ("design mimo_ee --size 2 --states g.npy", "(n, rx, tx)"),
         ("evaluate g.npy", "not a whole doqjax quantizer"),
+        ("sweep sum_rate --sizes 2 --out l.xls", ".json, .csv, .tex"),
+        ("sweep sum_rate --sizes 2 --states g.npy --weights w.csv --out w.csv", "would overwrite"),
+        ("sweep sum_rate --sizes 2 --states g.npy --weights w.csv", "w.csv has 3 rows, for 2000 states"),
+        ("sweep sum_rate --sizes 2 --states g.npy --grid nois=1,2", "no parameter nois"),
+        ("sweep sum_rate --sizes 2 --states g.npy --grid noise=1,-1", "noise must be finite and positive"),
+        ("sweep sum_rate --sizes 2 --grid noise=1,2 -p noise=3", "a value of its own"),
+        ("sweep sum_rate --sizes 2 --grid snr=1,2 -p noise=3", "only one of the two"),
+        ("sweep sum_rate --sizes 2 --grid noise=1 --grid noise=2", "twice"),
+        ("sweep sum_rate --sizes 2 --limit power=3", "such as sum=3"),
+        ("sweep sum_rate --sizes 2 --link noisy", "a chance such as"),
+        ("sweep sum_rate --sizes 2 --link 0 --link 0.1", "once for each --sender"),
+        ("sweep sum_rate --sizes 2 --states g.npy --sender [2]", "no part of a state of shape (2,)"),
+        ("sweep sum_rate --sizes 2 --states g.npy --test g.npy --observations g.npy", "--test-observations too"),
+        ("sweep sum_rate --sizes 2 --states g.npy --test-weights w.csv", "--test, which is missing"),
     ],
 )
 def test_errors_take_one_line(run, capsys, line, message):
     np.save("g.npy", gains(SMALL))
+    np.savetxt("w.csv", [1, 2, 3])
     assert main(line.split()) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "words", ["--sizes 8-1", "--sizes 2y2", "--sizes 2 --bits 2", "--sizes 2 --grid a=0,2,...,5", "--sizes 2 --grid a"]
+)
+def test_bad_usage_takes_one_line(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        main(["sweep", "sum_rate", *words.split()])
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_a_grid_steps_exactly():
+    words = ["sweep", "sum_rate", "--bits", "1-2,4x3", "--grid", "a=0.1,0.2,...,0.4", "--grid", "b=5,0,...,-5"]
+    options = parser().parse_args(words)
+    assert options.grid == [("a", [0.1, 0.2, 0.3, 0.4]), ("b", [5, 0, -5])] and options.bits == [1, 2, (4, 3)]
+
+
+def test_every_built_in_problem_can_be_named():
+    assert CATALOGUE.keys() == BUILT_IN.keys()
+    assert all(catalogue.build(name, {}, None).definition.recipe[0] == name for name in CATALOGUE)
+
+
+GRID = "sweep sum_rate --states g.npy --sizes 1,2 --grid snr=0,10,...,20 --out l.csv --out l.tex --out l.json"
+
+
+def test_a_grid_gives_tables_and_a_figure(run, tmp_path):
+    np.save("g.npy", states := gains(SMALL))
+    rows = run(GRID + " --plot l.pdf")
+    table = pandas.read_csv("l.csv")
+    assert table[["snr", "size"]].values.tolist() == [[snr, size] for snr in (0, 10, 20) for size in (1, 2)]
+    for snr, utility in table.loc[table["size"] == 1, ["snr", "mean_utility"]].values:
+        assert utility == pytest.approx(np.log1p(states * 10 ** (snr / 10) / 2).sum(1).mean(), rel=1e-3)
+    assert json.loads(Path("l.json").read_text()) == rows and Path("l.pdf").read_bytes().startswith(b"%PDF")
+    cells = re.findall(r"& ([\d.]+) \$", Path("l.tex").read_text())
+    np.testing.assert_allclose(np.array(cells, float), 100 * table["relative_loss"], rtol=0.02)
+    assert not list(tmp_path.glob("*.progress"))
+
+
+def test_an_interrupted_grid_resumes_unless_its_inputs_changed(run, capsys, monkeypatch):
+    np.save("g.npy", gains(SMALL))
+    whole, sweep, noises = run(GRID), doq.sweep, []
+
+    def interrupted_once(problem, **arguments):
+        noises.append(float(problem.params["noise"]))
+        if len(noises) == 3:
+            raise KeyboardInterrupt
+        return sweep(problem, **arguments)
+
+    monkeypatch.setattr(doq, "sweep", interrupted_once)
+    assert main(GRID.split()) == 130 and "stopped after 2 of 3" in capsys.readouterr().err
+    kept = Path("l.csv.progress").read_text()
+    assert run(GRID) == whole and noises == pytest.approx([5, 0.5, 0.05, 0.05])
+
+    def jobs_run(text, line=GRID):
+        Path("l.csv.progress").write_text(text)
+        before = len(noises)
+        run(line)
+        return len(noises) - before
+
+    assert jobs_run(kept) == 1 and jobs_run(kept[:-9]) == jobs_run(kept, GRID + " --restart") == 3
+    np.save("g.npy", gains(SMALL, seed=1))
+    assert jobs_run(kept) == 3
+
+
+def test_names_stay_text_in_tables():
+    report = {"settled": False, "limits": []}
+    figures = {"mean_regret": 1.5, "mean_regret_error": 0.25, "total_bits": 1}
+    names = ["=SUM(A1)", r"[a_b] & \input{x} 5%"]
+    rows = [{"keys": {"size": 2, "method": name}, "figures": figures, "report": report} for name in names]
+    results = Results("a\nb", rows, [], "mean_regret", "size")
+    assert "'=SUM(A1)" in results.csv() and results.tex().startswith("% a b\n")
+    assert r"{[}a\_b] \& \textbackslash{}input\{x\} 5\% & $\geq$ 1.50 $\pm$ 0.25 \\" in results.tex()
+
+
+def test_compare_on_folds_with_weights_from_the_same_file(run):
+    states = gains(SMALL)
+    np.savez("g.npz", g=states, w=states[:, 0])
+    np.savetxt("even.csv", [[2.5, 2.5], [1, 1]], delimiter=",")
+    rows = run(
+        "compare sum_rate --states g.npz --variable g --weights w --size 2 --folds 2 --other even.csv --plot c.png"
+    )
+    assert [rows[0]["method"], rows[-1]["method"]] == ["doqjax", "even.csv"] and len(rows[0]["folds"]) == 2
+    expected = np.average(np.log1p(2.5 * states).sum(1), weights=states[:, 0])
+    assert rows[-1]["mean_utility"] == pytest.approx(expected, rel=1e-5) and rows[0]["mean_utility"] > expected
+
+
+@pytest.mark.slow
+def test_evaluate_keeps_the_designs_link_and_limit(run):
+    np.save("g.npy", states := gains(SMALL))
+    designed = run("design sum_rate --states g.npy --size 4 --link 0.05 --limit sum=3 --out b.npz")
+    assert run("evaluate b.npz --states g.npy")["mean_utility"] == pytest.approx(designed["mean_utility"], rel=1e-6)
+    perfect = np.log1p(np.asarray(doq.load("b.npz")(states)) * states).sum(1).mean()
+    assert run("evaluate b.npz --states g.npy --link 0")["mean_utility"] == pytest.approx(perfect, rel=1e-5)
+    assert perfect > 1.005 * designed["mean_utility"] and designed["constraint"] == pytest.approx(3, rel=0.01)
+
+
+@pytest.mark.slow
+def test_senders_and_observations(run):
+    np.save("g.npy", states := gains(SMALL))
+    views = "--states g.npy --sender [0] --sender [1]"
+    report = run(f"design sum_rate --size 4x2 {views} --out t.npz --plot t.png")
+    powers = np.asarray(doq.load("t.npz").decode(np.array(run(f"encode t.npz {views}"))))
+    assert powers.sum(1).max() < 5.001
+    assert np.log1p(powers * states).sum(1).mean() == pytest.approx(report["mean_utility"], rel=1e-5)
+    assert run(f"evaluate t.npz {views}")["mean_utility"] == pytest.approx(report["mean_utility"], rel=1e-6)
+
+    Path("mine.py").write_text("def first(key, states):\n    return states[:, 0]")
+    seeing = run("design sum_rate --size 4 --states g.npy --test g.npy --observations mine.py:first --out o.npz")
+    np.save("seen.npy", states[:, 0])
+    indices = run("encode o.npz --states seen.npy")
+    np.testing.assert_allclose(np.bincount(indices, minlength=4) / SMALL, seeing["shares"])
+
+
+@pytest.mark.slow
+def test_bits(run):
+    np.save("g.npy", states := gains(SMALL, 12))
+    report = run("design sum_rate --states g.npy --bits 12 --out b.npz --plot b.png")
+    run("encode b.npz --states g.npy --out i.csv")
+    powers = np.asarray(doq.load("b.npz").decode(np.loadtxt("i.csv", int, delimiter=",")))
+    assert np.log1p(powers * states).sum(1).mean() == pytest.approx(report["mean_utility"], rel=1e-5)
+    rows = run("sweep sum_rate --states g.npy --bits 2,12 --plot s.png")
+    assert [row["bits"] for row in rows] == [2, 12] and rows[1]["mean_utility"] == report["mean_utility"]
 
 
 def test_the_papers_figures(run, tmp_path):

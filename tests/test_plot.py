@@ -1,15 +1,16 @@
 """The plots show the right numbers, under the right names, with nothing on top of the data."""
 
-import copy
+from ast import literal_eval
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import EE, RATE, SMALL, SQUARED, channels, gains, normals
+from conftest import RATE, SMALL, SQUARED, channels, gains, normals
 from matplotlib.figure import Figure
 
 import doqjax as doq
 from doqjax import plot
+from doqjax.trees import replace
 
 POWERS = doq.Quantizer(RATE, [[5, 0], [0, 5], [2.5, 2.5]])
 LEVELS = doq.Quantizer(SQUARED, [[-1], [0], [0.01], [0.02], [1]])
@@ -27,10 +28,8 @@ def blank():
 
 
 def named(quantizer, **labels):
-    quantizer = copy.copy(quantizer)
-    vars(quantizer)["problem"] = copy.copy(quantizer.problem or EE)
-    vars(quantizer.problem)["labels"] = labels
-    return quantizer
+    problem = doq.Problem(RATE.utility, RATE.space, labels=labels)
+    return replace(quantizer, problem=problem)
 
 
 def words(texts):
@@ -125,6 +124,45 @@ def test_spread_takes_pytrees_and_observations():
     median = plot.spread(POWERS, states, observations=seen, indices=[1], figure=sheet()).axes[0].lines[0]
     expected = np.median(np.column_stack(list(states.values()))[np.asarray(POWERS.encode(seen)) == 1], 0)
     np.testing.assert_allclose(median.get_ydata()[::2], expected)
+
+
+def test_beams_for_each_subband_are_drawn_over_their_ports():
+    steering = np.exp(1j * np.pi * 0.5 * np.arange(16)) / 4
+    beams = doq.Quantizer(doq.problems.wideband(subbands=2, ports=16), [[steering] * 2])
+    figure = plot.spread(beams, channels(50, 2, 1) * steering, figure=sheet())
+    for line in [plot.codebook(beams, ax=blank()).lines[0], *(ax.lines[0] for ax in figure.axes)]:
+        assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(-30, abs=1)
+
+
+@pytest.mark.slow
+def test_two_senders_cells_are_rectangles_with_their_decisions():
+    states = gains(SMALL)
+    team = doq.design(RATE, states, (3, 2), senders=list(states.T))
+    ax = plot.regions(team, [[0, 4], [0, 3]], ax=blank())
+    cells = ax.images[0].get_array()
+    np.testing.assert_array_equal(cells // 2, [team.senders[0].encode(np.linspace(0, 4, 400))] * 400)
+    np.testing.assert_array_equal(cells.T % 2, [team.senders[1].encode(np.linspace(0, 3, 400))] * 400)
+    written = [text for text in ax.texts if text.get_text().startswith("(")]
+    assert written and ax.get_xlabel() == "what sender 0 sees"
+    for text in written:
+        np.testing.assert_allclose(literal_eval(text.get_text()), team(list(text.get_position())), atol=0.01)
+    assert plot.spread(team, states, senders=list(states.T), indices=[[2, 1]]).axes[0].get_title().startswith("#2,1: ")
+    with pytest.raises(ValueError, match="list of their views"):
+        plot.regions(team, states)
+
+
+@pytest.mark.slow
+def test_a_code_too_large_to_list():
+    states = gains(SMALL, 24)
+    results = doq.sweep(doq.problems.sum_rate(24, noise=1, max_power=5), states, [doq.codes.Product([2] * 24)])
+    code = results[0].quantizer
+    assert plot.codebook(code, ax=blank()).get_legend().get_title().get_text() == "10 of $2^{24}$"
+    ax = plot.codebook(code, indices=code.encode(states[:3]), ax=blank())
+    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines], code(states[:3]))
+    assert plot.loss(results, ax=blank()).lines[0].get_xdata() == [24]
+    assert len(plot.spread(code, states, figure=sheet()).axes) == 16
+    with pytest.raises(ValueError, match="rows below"):
+        plot.codebook(code, indices=[0, 1])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import RATE, SMALL, SQUARED, gains, normals
+from conftest import RATE, SMALL, SQUARED, channels, gains, normals
 
 import doqjax as doq
 from doqjax.analysis.splits import Study
@@ -119,6 +119,41 @@ def test_every_row_of_compare_sees_only_the_observations():
     best = 0.5 + 0.5 * 0.1175  # What the noise hides, and Lloyd and Max's loss on the rest.
     np.testing.assert_allclose(regrets[["doqjax", "k-means, best for the cell"]], best, rtol=0.08)
     assert regrets["doqjax, for exact observations"] > 1.15 * best
+
+
+@pytest.mark.slow
+def test_senders_beat_senders_designed_one_by_one():
+    """The better of two uniform gains, with a bit from each: 35/54 at best, and 5/8 with both cuts in the middle."""
+    problem = doq.Problem(lambda x, g: x @ g, doq.spaces.Finite(np.eye(2)))
+    states, test = np.random.default_rng(0).uniform(size=(2, 20_000, 2))
+    unseen = {"senders": list(states.T), "test": test, "test_options": {"senders": list(test.T)}}
+    table = doq.compare(problem, states, 2, others={"central": np.eye(2)}, **unseen)
+    np.testing.assert_allclose(table.to_frame()["mean_utility"], [35 / 54, 5 / 8, 2 / 3], atol=0.005)
+    assert list(table) == ["doqjax", "one by one", "central"] and "central" in table.notes[0]
+    results = doq.sweep(problem, states, [(2, 1), 2], **unseen)
+    assert results.bits == [1, 2] and results[0].report.mean_utility == pytest.approx(5 / 8, abs=0.005)
+    assert results.to_frame().loc[2, "central_regret"] == pytest.approx(0, abs=1e-6)
+    assert doq.smallest(problem, states, relative_loss=0.05, **unseen).sizes == (2, 2)
+
+
+@pytest.mark.slow
+def test_studies_count_bits():
+    results = doq.sweep(RATE, STATES, bits=[1, 2], test=TEST, objective="relative")
+    assert (
+        results.size_for(0.01) == 2 and results.compression_rate(0.1) == 2 and results.to_frame().index.name == "bits"
+    )
+    assert doq.smallest(RATE, STATES, relative_loss=0.01, bits=8, test=TEST).bits == 2
+
+
+@pytest.mark.slow
+def test_many_bits_beat_sending_the_optimum():
+    problem = doq.problems.beamforming(tx=4)
+    states, test = channels(2, 4 * SMALL, 4)
+    table = doq.compare(problem, states, bits=12, test=test)
+    for quantizer, report in table.values():
+        gain = (abs((np.asarray(quantizer(test)) * test).sum(1)) ** 2).mean()
+        assert quantizer.bits == 12 and report.mean_utility == pytest.approx(gain, rel=1e-4)
+    assert table["doqjax"].report.mean_regret < 0.9 * table["nearest to the optimum"].report.mean_regret
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from doqjax.analysis.pooling import MEANS
+
 Row = dict[str, Any]
 """What was varied under "keys", the columns of a CSV file under "figures", and the whole "report"."""
 
@@ -78,8 +80,7 @@ class Results:
                 line[row["keys"][self.by]] = self._cell(row, self.figure)
             body = [[*start, *(line.get(size, "") for size in sizes)] for start, line in lines.items()]
             return _named(self.figure), [[*map(_named, keys), *(f"{self.by} {size}" for size in sizes)], *body]
-        figures = [name for name in ("mean_utility", "mean_regret", "relative_loss") if name in self._figures]
-        figures += spread + spent
+        figures = [name for name in self._figures if name in MEANS] + spread + spent
         keys += ["total_bits"] * (
             "method" in keys and len({row["figures"]["total_bits"] for row in self.rows}) > len(sizes)
         )
