@@ -103,9 +103,7 @@ def compare(
         A dict from each method's name to its `(quantizer, report)`, with `.to_frame()`.
 
     Example:
-        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
-        >>> gains = doq.channels.exponential(jax.random.key(0), (2000, 2))
-        >>> table = doq.compare(problem, gains, 2, others={"one band": [[5, 0], [0, 5]]})
+        >>> table = doq.compare(problem, states, 2, others={"one band": [[5, 0], [0, 5]]})
         >>> bool(table["doqjax"].report.mean_regret < table["one band"].report.mean_regret)
         True
     """

@@ -152,9 +152,7 @@ def sweep(
         A list of `(quantizer, report)`, with `.to_frame()` and `.size_for(loss)`.
 
     Example:
-        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
-        >>> gains = doq.channels.exponential(jax.random.key(0), (2000, 2))
-        >>> doq.sweep(problem, gains, [1, 2, 4], objective="relative").size_for(0.01)
+        >>> doq.sweep(problem, states, [1, 2, 4], objective="relative").size_for(0.01)
         4
     """
     asked, by = _listed(sizes, bits)
@@ -219,9 +217,7 @@ def smallest(
         **options: Any other argument of `design`. The `objective` is "relative" unless it is given.
 
     Example:
-        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
-        >>> gains = doq.channels.exponential(jax.random.key(0), (2000, 2))
-        >>> len(doq.smallest(problem, gains, relative_loss=0.01))
+        >>> len(doq.smallest(problem, states, relative_loss=0.01))
         3
     """
     check_positive("relative_loss", relative_loss, or_zero=True)

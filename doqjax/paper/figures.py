@@ -27,7 +27,18 @@ Numbers = dict[str, Any]
 
 
 def reproduce(folder: PathLike, *, quick: bool = False) -> dict[str, Numbers]:
-    """Write fig3 to fig6 as .png, with their numbers as .json. `quick` uses fewer states and sizes."""
+    """Write fig3 to fig6 as .png, with their numbers as .json.
+
+    Args:
+        folder: Where to write them. It is made if need be.
+        quick: Use fewer states and sizes.
+
+    Returns:
+        Each figure's numbers, by its name.
+
+    Example:
+        >>> numbers = doq.paper.reproduce("figures", quick=True)  # doctest: +SKIP
+    """
     Path(folder).mkdir(parents=True, exist_ok=True)
     results = {}
     figures: dict[str, Any] = {"fig3": _regions, "fig4": _compression, "fig5": _miso, "fig6": _mimo}

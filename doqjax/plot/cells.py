@@ -32,8 +32,7 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
         resolution: The points along each axis.
 
     Example:
-        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
-        >>> ax = doq.plot.regions(powers, doq.channels.exponential(jax.random.key(0), (2000, 2)))
+        >>> ax = doq.plot.regions(quantizer, states)
     """
     views = _views(quantizer, states)
     states = np.column_stack([view.ravel() for view in views]) if views else np.asarray(states)

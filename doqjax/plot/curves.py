@@ -44,8 +44,7 @@ def loss(results: Sweep, *, bits: bool | None = None, label: str | None = None, 
         ax: Where to draw. It may hold other curves.
 
     Example:
-        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
-        >>> results = doq.sweep(problem, doq.channels.exponential(jax.random.key(0), (2000, 2)), [1, 2, 4])
+        >>> results = doq.sweep(problem, states, [1, 2, 4])
         >>> doq.plot.loss(results, bits=True).get_xlabel()
         'bits'
     """
@@ -105,9 +104,7 @@ def convergence(quantizer: Quantizer, *, label: str | None = None, ax: Axes | No
         ax: Where to draw. It may hold other curves.
 
     Example:
-        >>> problem = doq.problems.sum_rate(2, noise=1.0, max_power=5.0)
-        >>> quantizer = doq.design(problem, doq.channels.exponential(jax.random.key(0), (2000, 2)), 4)
-        >>> ax = doq.plot.convergence(quantizer)
+        >>> ax = doq.plot.convergence(doq.design(problem, states, 4))
     """
     if quantizer.info is None:
         raise ValueError("this quantizer was not designed here, so it has no history")
@@ -130,8 +127,7 @@ def regret(
         ax: Where to draw. It may hold other curves.
 
     Example:
-        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
-        >>> ax = doq.plot.regret(powers, doq.channels.exponential(jax.random.key(0), (2000, 2)), label="three")
+        >>> ax = doq.plot.regret(quantizer, states, label="three")
     """
     if states is None and not isinstance(quantizer, Report):
         raise ValueError("regret takes a report, or a quantizer and states")

@@ -42,8 +42,7 @@ def spread(
         figure: An empty figure to draw on. None means a new one.
 
     Example:
-        >>> powers = doq.Quantizer(doq.problems.sum_rate(2, noise=1.0, max_power=5.0), [[5, 0], [0, 5], [2.5, 2.5]])
-        >>> len(doq.plot.spread(powers, doq.channels.exponential(jax.random.key(0), (2000, 2))).axes)
+        >>> len(doq.plot.spread(quantizer, states).axes)
         6
     """
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(states, is_leaf=lambda node: isinstance(node, list))]
