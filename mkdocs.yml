@@ -54,7 +54,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            extensions: [docs/examples.py]
+            extensions: [docs/reference.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from doqjax import baselines, channels, plot, problems
@@ -20,6 +19,7 @@ from doqjax.files.safety import PathLike, replacing
 from doqjax.neural.learning import learn
 from doqjax.neural.training import Adam
 from doqjax.paper.sets import best_power, nested_sets
+from doqjax.plot.style import MARKERS, place_legend
 from doqjax.quantizer import Quantizer
 from doqjax.spaces import Finite
 
@@ -66,10 +66,7 @@ def _regions(quick: bool, ax: Axes) -> Numbers:
     quantizer = Quantizer(problem, powers)
     report = evaluate(quantizer, _draw(channels.exponential, quick, 2)[1])
     plot.regions(quantizer, np.array([[0.01, 0.01], [10, 10]]), ax=ax)
-    colours = ax.images[0].to_rgba(np.arange(4), 0.75)
-    names = [f"{index}: {pair} mW" for index, pair in enumerate(powers)]
-    ax.legend([Patch(color=colour) for colour in colours], names, loc="upper left", bbox_to_anchor=(1, 1))
-    ax.set_title("Fig. 3: decision regions, two bands")
+    ax.set_title("Fig. 3: decision regions, powers in mW")
     return {
         "powers": powers,
         "shares": list(report.shares),
@@ -90,7 +87,9 @@ def _compression(quick: bool, rates: Axes, losses: Axes) -> Numbers:
         clustered = [
             evaluate(baselines.kmeans(problem, train, size), test).relative_loss for size in ([] if quick else sizes)
         ]
-        line = rates.semilogx(100 * np.array(reached), gammas, "o-", markersize=4, label=name)[0]
+        line = rates.semilogx(100 * np.array(reached), gammas, marker=MARKERS[len(numbers)], markersize=4, label=name)[
+            0
+        ]
         plot.loss(results, ax=losses)
         losses.lines[-1].set(color=line.get_color(), label=name)
         if clustered:
@@ -105,8 +104,8 @@ def _compression(quick: bool, rates: Axes, losses: Axes) -> Numbers:
     rates.set(xlabel="relative loss σ (%)", ylabel="γ = M(1%) / M(σ)", yscale="log", title="Fig. 4: compression rate")
     rates.grid(True, which="both", alpha=0.3)
     losses.set_title("c = 1, noise 1 mW, at most 5 mW")
-    rates.legend()
-    losses.legend(fontsize=8)
+    place_legend(rates)
+    place_legend(losses)
     return numbers
 
 
@@ -165,6 +164,6 @@ def _antennas(quick: bool, ax: Axes, rx: int, tx: int, power: float) -> Numbers:
     ax.set(xlabel="decisions", ylabel="mean utility (kbit/s per mW)")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.grid(True, alpha=0.3)
-    ax.legend(fontsize=8)
+    place_legend(ax)
     readings = [] if quick else ["single", "fixed", "adaptive"]
     return curves | {"best_power": {r: best_power(whole, test[:200_000], range(8, 17), reading=r) for r in readings}}
