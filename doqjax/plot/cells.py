@@ -10,7 +10,8 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from scipy.ndimage import distance_transform_edt
 
-from doqjax.plot.listing import index_names, is_in_parts
+from doqjax.analysis.sizes import messages
+from doqjax.plot.listing import index_names, is_in_parts, some_indices
 from doqjax.plot.style import BESIDE, as_points, axes, colours, coordinates, drop_overlaps, label_of, lay_out
 from doqjax.quantizer import Quantizer
 
@@ -50,10 +51,11 @@ def regions(quantizer: Quantizer, states: Any, *, ax: Axes | None = None, resolu
     grid = grid @ [1, 1j] if np.iscomplexobj(flat) else grid
     seen = [column.reshape(-1, *view.shape[1:]) for column, view in zip(grid.T, views, strict=False)]
     cells = np.asarray(quantizer.encode(seen or grid.reshape(-1, *states.shape[1:])))
-    if is_in_parts(quantizer):  # The cells are then numbered among those in sight.
+    indices = some_indices(quantizer)
+    if len(indices) < messages(quantizer):  # Too many to list, so the cells are numbered among those in sight.
         indices, cells = np.unique(cells, axis=0, return_inverse=True)
-    else:
-        indices = np.arange(len(quantizer))
+    elif is_in_parts(quantizer):
+        cells = np.ravel_multi_index(tuple(cells.T), quantizer.code.sizes)
     cells = cells.reshape(-1, resolution)
 
     names = coordinates(None if quantizer.observes else label_of(quantizer, "state", flat.shape[1]), "g", flat[0])
