@@ -7,6 +7,7 @@ import pytest
 from conftest import RATE, SMALL, SQUARED, channels, gains, normals
 
 import doqjax as doq
+from doqjax.analysis.sizes import names_of
 from doqjax.analysis.splits import Study
 
 STATES, TEST = gains(SMALL), gains(SMALL, seed=1)
@@ -181,6 +182,11 @@ def test_many_bits_beat_sending_the_optimum():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         doq.sweep(RATE, **{"states": STATES, "sizes": [2]} | options)
+
+
+def test_different_sizes_get_different_names():
+    sizes = [4, (8, 4), doq.codes.Sum([2] * 4), doq.codes.Sum([2] * 4, width=3), 4]
+    assert names_of(sizes) == [4, "8x4", "Sum 2^4", "Sum 2^4 (4)", 4]
 
 
 def test_a_loss_that_is_only_a_lower_bound_is_not_within_anything():

@@ -2,7 +2,6 @@
 
 import functools
 import html
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,8 +12,9 @@ import numpy as np
 from doqjax import baselines, limits, teams
 from doqjax.analysis.pooling import MEANS, frame
 from doqjax.analysis.report import Report
-from doqjax.analysis.sizes import messages
+from doqjax.analysis.sizes import bits_of
 from doqjax.analysis.splits import Point, Sample, Study
+from doqjax.checks import check_count
 from doqjax.designer import SpareDecisions, design
 from doqjax.engine.model import model_of
 from doqjax.engine.states import States
@@ -22,7 +22,7 @@ from doqjax.methods import Alternating
 from doqjax.problem import Problem
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
-from doqjax.trees import Tree
+from doqjax.trees import Tree, length
 
 LISTED_BITS = 10
 """Up to this, a code in parts is set beside tables with as many bits."""
@@ -44,7 +44,7 @@ class Comparison(dict[str, Point]):
     def to_frame(self) -> Any:
         """A pandas frame with a row for each method."""
         table = frame({name: point.report for name, point in self.items()}, "method")
-        return table.assign(bits=[math.log2(messages(point.quantizer)) for point in self.values()])
+        return table.assign(bits=[bits_of(point.quantizer) for point in self.values()])
 
     def _table(self) -> Any:
         numbers = self.to_frame()
@@ -146,21 +146,20 @@ def _rivals(study: Study, sample: Sample, size: Any, bits: Any) -> Recipes:
         return recipes | {
             "one by one": functools.partial(teams.one_by_one, study.problem, sample.states, size, **options)
         }
-    listed = (
-        size if bits is None else 2**bits if isinstance(bits, int | np.integer) and 0 < bits <= LISTED_BITS else None
-    )
-    if "observations" in sample.options:
-        shapes = {States(None, tree).layout for tree in (sample.states, sample.options["observations"])}
-        if len(shapes) == 1:
-            trusting = functools.partial(study.design, sample, size, bits=bits, observations=None)
-            recipes["doqjax, for exact observations"] = trusting
-    if isinstance(listed, int | np.integer):
+    if isinstance(listed := _table_size(study.problem, size, bits), int | np.integer):
         return recipes | _tables(study, sample, int(listed))
     if "observations" in sample.options or study.problem.definition.optimum is None:
         return recipes
     if model_of(study.problem, States(study.problem, sample.states).given).optimum_is != "decision":
         return recipes
-    return {"nearest to the optimum": functools.partial(_nearest, study, sample, size, bits)}
+    return recipes | {"nearest to the optimum": functools.partial(_nearest, study, sample, size, bits)}
+
+
+def _table_size(problem: Problem, size: Any, bits: Any) -> Any:
+    """The size of a table with these bits, if they are few."""
+    if bits is None or check_count("bits", bits) > LISTED_BITS:
+        return size
+    return 2**bits if problem.members is None else min(2**bits, length(problem.members))
 
 
 def _nearest(study: Study, sample: Sample, size: Any, bits: Any) -> Quantizer:
@@ -197,7 +196,11 @@ def _tables(study: Study, sample: Sample, size: int) -> Recipes:
         baselines.kmeans, decision="cell", objective=objective, observations=sample.options.get("observations")
     )
     if "observations" in sample.options:
-        return {"k-means, best for the cell": by_cell}
+        is_alike = States(None, sample.states).layout == States(None, sample.options["observations"]).layout
+        trusting = functools.partial(study.design, sample, size, observations=None)
+        return ({"doqjax, for exact observations": trusting} if is_alike else {}) | {
+            "k-means, best for the cell": by_cell
+        }
     return {
         "Algorithm 1": recipe(design, objective=objective, optima=optima, method=Alternating(working_set=2**16)),
         "k-means, best for the cell": by_cell,

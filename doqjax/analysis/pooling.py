@@ -105,11 +105,11 @@ def frame(reports: dict[Any, Report], index: str) -> Any:
     for at, each in enumerate(reports.values()):
         further: dict[str, Any]
         further = {f"{name}_spread": each.spread(name) for name in MEANS} if isinstance(each, FoldReport) else {}
-        further |= {"central_regret": each.central_regret} | each.metrics
+        further |= {"central_regret": each.central_regret}
         for limit in each.limits:
             further[limit.name] = None if limit.error is None else limit.value
             further[f"{limit.name}_worst_index"] = None if limit.by_index is None else np.nanmax(limit.by_index)
-        for name, value in further.items():
+        for name, value in (further | each.metrics).items():
             if value is not None and not np.isnan(value):
                 table.loc[at, name] = float(value)
     return table.rename(index=dict(enumerate(reports)).get)

@@ -27,6 +27,24 @@ def messages(quantizer: Quantizer) -> int:
     return math.prod(map(int, np.atleast_1d(quantizer.code.sizes)))
 
 
+def bits_of(quantizer: Any) -> float:
+    """The bits that a code in parts or a team sends in all, or log₂ M for a table."""
+    return float(quantizer.bits) if isinstance(quantizer.code.sizes, tuple) else math.log2(len(quantizer))
+
+
+def names_of(sizes: Sequence[Any]) -> list[int | str]:
+    """A short name for each size, such as 16, "8x4" or "Sum 256^4". Different sizes get different names."""
+
+    def short(size: Any) -> int | str:
+        kind, each = (f"{type(size).__name__} ", size.sizes) if hasattr(size, "sizes") else ("", size)
+        if not isinstance(each, tuple):
+            return each
+        return kind + (f"{each[0]}^{len(each)}" if len(each) > 3 and len(set(each)) == 1 else "x".join(map(str, each)))
+
+    names, firsts = list(map(short, sizes)), list(map(sizes.index, sizes))
+    return [name if names.index(name) == at else f"{name} ({at + 1})" for name, at in zip(names, firsts, strict=True)]
+
+
 class Sweep(list[Point]):
     """A `(quantizer, report)` pair for each size, in the order asked for. It prints as a table.
 
@@ -42,12 +60,12 @@ class Sweep(list[Point]):
     @property
     def bits(self) -> list[float]:
         """The bits of each quantizer, over all its parts and senders: log₂ M for a table."""
-        return [math.log2(messages(point.quantizer)) for point in self]
+        return [bits_of(point.quantizer) for point in self]
 
     def _smallest(self, relative_loss: float) -> int:
-        for at in np.argsort(self.bits, kind="stable"):
+        for at in sorted(range(len(self)), key=lambda at: messages(self[at].quantizer)):
             if _is_within(self[at].report, relative_loss):
-                return int(at)
+                return at
         least = min(point.report.relative_loss for point in self)
         raise ValueError(f"no size in this sweep loses {relative_loss:g} or less; the least is {least:g}")
 
@@ -62,8 +80,7 @@ class Sweep(list[Point]):
 
     def to_frame(self) -> Any:
         """A pandas frame with a row for each size."""
-        names = [size if isinstance(size, int) else str(size) for size in self.sizes]
-        return frame({name: point.report for name, point in zip(names, self, strict=True)}, self.by)
+        return frame({name: point.report for name, point in zip(names_of(self.sizes), self, strict=True)}, self.by)
 
     def __repr__(self) -> str:
         return str(self.to_frame().to_string())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import doqjax as doq
+from doqjax.analysis.sizes import names_of
 from doqjax.analysis.splits import Sample, Study
 from doqjax.cli import catalogue, studies
 from doqjax.cli.inputs import TEST, Inputs
@@ -34,7 +35,7 @@ def design(options: Namespace) -> None:
         return {0: quantizer}
 
     quantizer, report = study.points(build)[0]
-    asked = f"{options.bits} bits" if options.bits else f"{size} decisions" if options.size else size
+    asked = f"{names_of([options.bits or size])[0]} {'bits' if options.bits else 'decisions'}"
     title = f"{problem}, {asked}, {studies.in_words(judged, options)}"
     _show(options, f"{title}\n{report}", report.to_dict() | {"judged_on": judged})
     _draw(options, lambda ax: doq.plot.codebook(quantizer, ax=ax))

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 import doqjax as doq
-from doqjax.analysis.sizes import messages
+from doqjax.analysis.sizes import bits_of, names_of
 from doqjax.cli import say
 from doqjax.cli.inputs import Inputs
 from doqjax.cli.journal import Journal
@@ -31,26 +31,22 @@ def _points(options: Namespace) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def _name(size: Any) -> Any:
-    return size if isinstance(size, int) else "x".join(map(str, size)) if isinstance(size, tuple) else str(size)
-
-
-def _run(inputs: Inputs, point: dict[str, Any], by: str, sizes: list[Any]) -> dict[str, Any]:
-    """The rows and the notes of one job."""
-    arguments = inputs.study(point)
+def _run(inputs: Inputs, point: dict[str, Any], by: str, named: dict[Any, Any]) -> dict[str, Any]:
+    """The rows and the notes of one job, which takes these sizes by name."""
+    arguments, sizes = inputs.study(point), list(named.values())
     table: Any
     if inputs.options.command == "sweep":
         table = doq.sweep(**arguments, **{"sizes" if by == "size" else by: sizes})
-        keys, points, judged = [{by: _name(size)} for size in sizes], list(table), judged_on(arguments, "training")
+        keys, points, judged = [{by: name} for name in named], list(table), judged_on(arguments, "training")
     else:
         others = inputs.others(arguments["problem"], inputs.options.other)
         table = doq.compare(**arguments, **{by: sizes[0]}, others=others)
-        keys = [{by: _name(sizes[0]), "method": name} for name in table]
+        keys = [{by: next(iter(named)), "method": name} for name in table]
         points, judged = list(table.values()), judged_on(arguments, "held-out")
     rows: list[Row] = []
     for key, figures, (quantizer, report) in zip(keys, table.to_frame().to_dict("records"), points, strict=True):
         figures = {name: value for name, value in figures.items() if name != "bits" and not math.isnan(value)}
-        bits = {"total_bits": math.log2(messages(quantizer))}
+        bits = {"total_bits": bits_of(quantizer)}
         rows.append(
             {"keys": point | key, "figures": figures | bits, "report": {"judged_on": judged} | bits | report.to_dict()}
         )
@@ -60,12 +56,13 @@ def _run(inputs: Inputs, point: dict[str, Any], by: str, sizes: list[Any]) -> di
 def run(inputs: Inputs) -> tuple[Results, Journal]:
     options, points = inputs.options, _points(inputs.options)
     by, sizes = ("bits", options.bits) if options.bits else ("size", options.size or inputs.own(options.code))
-    sizes = list({_name(size): size for size in (sizes if isinstance(sizes, list) else [sizes])}.values())
+    sizes = sizes if isinstance(sizes, list) else [sizes]
+    named = dict(zip(names_of(sizes), sizes, strict=True))
     for point in points[::-1]:  # A mistake at the last point should not wait for the others.
         problem = inputs.study(point)["problem"]
     inputs.others(problem, getattr(options, "other", []))
     # Tables are swept together, since each is kept from losing more than the one before.
-    batches = [sizes] if options.command == "sweep" and options.size else [[size] for size in sizes]
+    batches = [named] if options.command == "sweep" and options.size else [dict([pair]) for pair in named.items()]
     jobs = list(itertools.product(points, batches))
 
     journal = Journal(options, inputs.files)
@@ -92,5 +89,5 @@ def run(inputs: Inputs) -> tuple[Results, Journal]:
     figure = (
         options.show if options.show not in (None, "relative_loss") else "relative_loss" if has_loss else "mean_regret"
     )
-    named = options.problem if options.grid else problem
-    return Results(f"{named}, {in_words(rows[0]['report']['judged_on'], options)}", rows, notes, figure, by), journal
+    subject = options.problem if options.grid else problem
+    return Results(f"{subject}, {in_words(rows[0]['report']['judged_on'], options)}", rows, notes, figure, by), journal

@@ -1,6 +1,5 @@
 """Losses against size, round and share of states. Several calls may draw on the same axes."""
 
-import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from doqjax.analysis.evaluation import evaluate
 from doqjax.analysis.report import QUANTILES, Report
-from doqjax.analysis.sizes import Sweep, messages
+from doqjax.analysis.sizes import Sweep, bits_of, messages
 from doqjax.plot.listing import is_in_parts
 from doqjax.plot.style import MARKERS, axes, colours, place_legend, plain
 from doqjax.quantizer import Quantizer
@@ -52,7 +51,7 @@ def loss(results: Sweep, *, bits: bool | None = None, label: str | None = None, 
     if bits is None:
         bits = any(is_in_parts(point.quantizer) for point in points)
     relative = not any(np.isnan(point.report.relative_loss) for point in points)
-    sizes = [messages(point.quantizer) for point in points]
+    sizes = [bits_of(quantizer) if bits else float(messages(quantizer)) for quantizer, _ in points]
     values = np.array([100 * r.relative_loss if relative else r.mean_regret for _, r in points])
     name = ("relative loss (%)" if relative else "mean regret") + ", at least" * any(not r.settled for _, r in points)
     ax.set(xlabel="bits" if bits else "decisions", ylabel=name)
@@ -61,7 +60,7 @@ def loss(results: Sweep, *, bits: bool | None = None, label: str | None = None, 
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
         _by_doubling(ax)
-    _curve(ax, list(map(math.log2 if bits else float, sizes)), values, label)
+    _curve(ax, sizes, values, label)
     return ax
 
 
