@@ -241,6 +241,7 @@ def test_bits(run):
     assert [row["bits"] for row in rows] == [2, 12] and rows[1]["mean_utility"] == report["mean_utility"]
 
 
+@pytest.mark.slow
 def test_the_papers_figures(run, tmp_path):
     numbers = run("paper --quick --out figures")
     assert len(list((tmp_path / "figures").glob("fig[3-6].png"))) == 4
