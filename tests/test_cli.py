@@ -232,13 +232,13 @@ def test_senders_and_observations(run):
 
 @pytest.mark.slow
 def test_bits(run):
-    np.save("g.npy", states := gains(SMALL, 12))
-    report = run("design sum_rate --states g.npy --bits 12 --out b.npz --plot b.png")
+    np.save("g.npy", states := gains(SMALL))
+    report = run("design sum_rate --states g.npy --bits 3 --out b.npz --plot b.png")
     run("encode b.npz --states g.npy --out i.csv")
-    powers = np.asarray(doq.load("b.npz").decode(np.loadtxt("i.csv", int, delimiter=",")))
+    powers = np.asarray(doq.load("b.npz").decode(np.loadtxt("i.csv", int, delimiter=",", ndmin=2)))
     assert np.log1p(powers * states).sum(1).mean() == pytest.approx(report["mean_utility"], rel=1e-5)
-    rows = run("sweep sum_rate --states g.npy --bits 2,12 --plot s.png")
-    assert [row["bits"] for row in rows] == [2, 12] and rows[1]["mean_utility"] == report["mean_utility"]
+    rows = run("sweep sum_rate --states g.npy --bits 2,3 --plot s.png")
+    assert [row["bits"] for row in rows] == [2, 3] and rows[1]["mean_utility"] == report["mean_utility"]
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import doqjax as doq
 from doqjax import plot
+from doqjax.analysis.sizes import Point, Sweep
 from doqjax.trees import replace
 
 POWERS = doq.Quantizer(RATE, [[5, 0], [0, 5], [2.5, 2.5]])
@@ -70,7 +71,7 @@ def test_cells_carry_their_decisions():
 def test_a_cell_too_small_for_its_decision_is_in_the_legend():
     ax = plot.regions(LEVELS, [[-2], [2]], ax=blank())
     assert words(ax.get_legend().get_texts()) == ["#2: 0.01"] and legend_is_beside(ax)
-    assert {"−1", "0", "0.02", "1"} <= set(words(ax.texts))
+    assert {"−1", "0", "0.02", "1"} <= set(words(ax.texts)) and "#2" not in words(ax.texts)
 
 
 def test_axes_take_the_problems_names_as_text():
@@ -151,15 +152,14 @@ def test_two_senders_cells_are_rectangles_with_their_decisions():
         plot.regions(team, states)
 
 
-@pytest.mark.slow
 def test_a_code_too_large_to_list():
-    states = gains(SMALL, 24)
-    results = doq.sweep(doq.problems.sum_rate(24, noise=1, max_power=5), states, [doq.codes.Product([2] * 24)])
-    code = results[0].quantizer
-    assert plot.codebook(code, ax=blank()).get_legend().get_title().get_text() == "10 of $2^{24}$"
-    ax = plot.codebook(code, indices=code.encode(states[:3]), ax=blank())
-    np.testing.assert_array_equal([line.get_ydata() for line in ax.lines], code(states[:3]))
-    assert plot.loss(results, ax=blank()).lines[0].get_xdata() == [24]
+    code, states = doq.standards.givens(tx=4), channels(50, 4)
+    assert plot.codebook(code, ax=blank()).get_legend().get_title().get_text() == "6 of 262,144"
+    lines = plot.codebook(code, indices=code.encode(states)[:3], ax=blank()).lines
+    broadside = [line.get_ydata()[line.get_xdata() == 0][0] for line in lines]
+    np.testing.assert_allclose(broadside, 20 * np.log10(abs(code(states)[:3].sum(1))), atol=1e-3)
+    results = Sweep([Point(code, doq.evaluate(code, states))], [18], "bits")
+    assert plot.loss(results, ax=blank()).lines[0].get_xdata() == [18]
     assert len(plot.spread(code, states, figure=sheet()).axes) == 16
     with pytest.raises(ValueError, match="rows below"):
         plot.codebook(code, indices=[0, 1])

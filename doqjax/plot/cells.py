@@ -114,7 +114,7 @@ def _label(ax: Axes, cells: np.ndarray, names: list[str], written: list[str]) ->
     while True:
         lay_out(ax)
         long = [cell for cell in texts if cell not in listed and written[cell] != names[cell]]
-        if not (tight := [cell for cell in long if not _fits(ax, texts[cell], cells == cell)]):
+        if not (tight := [cell for cell in long if _inside(ax, texts[cell], cells == cell) <= 0.9]):
             break
         for cell in tight:
             texts[cell].set(text=names[cell])
@@ -122,13 +122,16 @@ def _label(ax: Axes, cells: np.ndarray, names: list[str], written: list[str]) ->
         patches = [Patch(color=palette[cell], alpha=_ALPHA, label=f"{names[cell]}: {written[cell]}") for cell in listed]
         ax.legend(handles=patches, ncols=1 + len(listed) // 21, **BESIDE | {"fontsize": 8, "handlelength": 1})
 
+    # An index that lies mostly on other cells would mislead, and the legend has the cell's colour.
+    for cell in [cell for cell in listed if _inside(ax, texts[cell], cells == cell) < 0.5]:
+        texts.pop(cell).remove()
     drop_overlaps(texts[cell] for cell in sorted(texts, key=lambda cell: (cell in listed, -(cells == cell).sum())))
 
 
-def _fits(ax: Axes, text: Text, inside: np.ndarray) -> bool:
-    """Whether a label lies within the axes, and nearly all of it within its cell."""
+def _inside(ax: Axes, text: Text, cell: np.ndarray) -> float:
+    """The share of a label that lies within its cell, or 0 if it leaves the axes."""
     corners = ax.transAxes.inverted().transform(text.get_window_extent().get_points())
     if corners.min() < 0 or corners.max() > 1:
-        return False
-    (left, bottom), (right, top) = (corners * inside.shape[::-1]).astype(int)
-    return bool(inside[bottom : top + 1, left : right + 1].mean() > 0.9)
+        return 0.0
+    (left, bottom), (right, top) = (corners * cell.shape[::-1]).astype(int)
+    return float(cell[bottom : top + 1, left : right + 1].mean())
