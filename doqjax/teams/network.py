@@ -27,7 +27,7 @@ WIDTH = 64
 """Of the hidden layers, and the most filters whose outputs they read."""
 SHORT = 16
 """The hidden layers also read the entries of a complex array up to this size. In a longer one they only find noise."""
-PASSES, STATES_PER_KEY = 12, 128
+PASSES, STATES_PER_KEY = 10, 32
 """Of k-means, and what each of them sees."""
 MARGIN = 3.0
 """The mean lead of the nearest key over the next at the start, as a logit. It leaves room to explore."""
@@ -65,7 +65,9 @@ class Reader:
 
 
 def _wave(views: Tree) -> Any:
-    return max((leaf for leaf in jax.tree.leaves(views) if leaf.dtype.kind == "c"), key=lambda leaf: np.prod(leaf.shape[1:]))
+    return max(
+        (leaf for leaf in jax.tree.leaves(views) if leaf.dtype.kind == "c"), key=lambda leaf: np.prod(leaf.shape[1:])
+    )
 
 
 def _unscaled(views: Tree, level: Scalar, reading: str) -> Inputs:
@@ -133,7 +135,9 @@ def k_means(inputs: Inputs, cells: Int[Array, "blocks states"] | None, size: int
             index = (turn * together + offset) % blocks
             block = pick(inputs, index)
             own = _nearness(keys, block).argmax(1) if cells is None else pick(cells, index)
-            return sums + cell_sums(jnp.pad(_aligned(keys[own], block), [(0, 0), (1, 0)], constant_values=1).T, own, size)
+            return sums + cell_sums(
+                jnp.pad(_aligned(keys[own], block), [(0, 0), (1, 0)], constant_values=1).T, own, size
+            )
 
         sums = lax.fori_loop(0, together, add, jnp.zeros((size, 1 + keys.shape[1])))
         return jnp.where(sums[:, :1] > 0, sums[:, 1:] / sums[:, :1], keys)
