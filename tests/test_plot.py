@@ -9,7 +9,7 @@ from conftest import RATE, SMALL, SQUARED, channels, gains, normals
 from matplotlib.figure import Figure
 
 import doqjax as doq
-from doqjax import plot
+from doqjax import plot, standards
 from doqjax.analysis.sizes import Point, Sweep
 from doqjax.trees import replace
 
@@ -153,7 +153,7 @@ def test_two_senders_cells_are_rectangles_with_their_decisions():
 
 
 def test_a_code_too_large_to_list():
-    code, states = doq.standards.givens(tx=4), channels(50, 4)
+    code, states = standards.givens(tx=4), channels(50, 4)
     assert plot.codebook(code, ax=blank()).get_legend().get_title().get_text() == "6 of 262,144"
     lines = plot.codebook(code, indices=code.encode(states)[:3], ax=blank()).lines
     broadside = [line.get_ydata()[line.get_xdata() == 0][0] for line in lines]
