@@ -6,7 +6,7 @@ from typing import Any
 __version__ = "0.3.0"
 
 # Names load on first use, so that the command line answers --help without importing JAX.
-_MODULES = ("baselines", "channels", "codes", "methods", "networks", "paper", "plot", "problems", "spaces")
+_MODULES = ("baselines", "channels", "codes", "methods", "networks", "paper", "plot", "problems", "spaces", "standards")
 _HOMES = {
     "Problem": "problem",
     "Quantizer": "quantizer",

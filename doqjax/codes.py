@@ -13,7 +13,7 @@ from jax import Array
 from doqjax.checks import check_count
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Cells, Pairs, PerSlot, Rows, spread
+from doqjax.engine.scoring import Cells, Pairs, PerPair, PerSlot, Rows, choose_in, spread
 from doqjax.links import Link
 from doqjax.spaces import Space, as_space
 from doqjax.trees import Scalar, Tree, is_concrete, length, pytree, take
@@ -68,6 +68,10 @@ class Table:
     def search(self, model: Model, pairs: Pairs, block: Tree, link: Link, tolls: PerSlot | None = None) -> Cells:
         rows = self.rows(model)
         return link.choose(pairs, rows, block, jnp.zeros(len(rows)) if tolls is None else tolls, None, self.used).cells
+
+    def best(self, values: PerPair, tolls: PerSlot) -> Cells:
+        """`search` among values that are known already."""
+        return choose_in(values, tolls).cells
 
     def rows(self, model: Model) -> Rows:
         return model.decision.ravel(self.decisions)

@@ -23,6 +23,7 @@ from doqjax.limits import PricedLimit
 from doqjax.links import Link, Perfect, as_link
 from doqjax.problem import Problem
 from doqjax.spaces import fit_decisions, stacked
+from doqjax.thresholds import Intervals, thresholds_of
 from doqjax.trees import Tree, describe, is_concrete, pytree, readable, replace, shapes, static
 
 
@@ -105,6 +106,21 @@ class Quantizer:
         if is_concrete(low, high) and (low < 0 or high >= len(self)):
             raise ValueError(f"index {low if low < 0 else high} is outside 0 to {len(self) - 1}")
         return self.code.decode(indices)
+
+    def thresholds(self, *, low: Any = None, high: Any = None, state: Tree | None = None) -> Intervals:
+        """The rising thresholds of an encoder that reads one number, and the index of each interval.
+
+        `indices[np.searchsorted(thresholds, x, "right")]` equals `encode(x)`, except at ties within rounding.
+
+        Args:
+            low: The least number of interest. By default every number counts that the problem accepts.
+            high: The greatest.
+            state: An example of the encoder's input, for a quantizer that has never seen any.
+
+        Example:
+            >>> thresholds, indices = Quantizer(problems.squared_error(1), [0, 1, 3]).thresholds()
+        """
+        return thresholds_of(self, low=low, high=high, state=state)
 
     @property
     def limits(self) -> tuple[PricedLimit, ...]:

@@ -28,7 +28,6 @@ from doqjax.solvers.noise import seed_of
 from doqjax.solvers.preparing import prepare
 from doqjax.solvers.prices import Pricing
 from doqjax.solvers.tuning import enough_states
-from doqjax.solvers.working_set import in_blocks
 from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
 
 MAX_SIZE = 2**14
@@ -100,7 +99,7 @@ class Task:
 
     def sample(self, source: States) -> Tree:
         """The working set's rows of these states or observations, with shape (blocks, states, ...)."""
-        return in_blocks(source.rows(self.draw.rows), self.work.weights.shape)
+        return source.rows(self.draw.rows.reshape(self.work.weights.shape))
 
     def decisions(self, state: State) -> Tree:
         return self.model.decision.unravel(state.decisions[: self.size])

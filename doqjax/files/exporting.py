@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 import pandas
-import scipy.io
+import scipy  # Its `io` loads on first use. Importing that sets a variable of the environment, through threadpoolctl.
 
 from doqjax.encoders import BestUtility, encode_block
 from doqjax.engine.layout import Layout

@@ -16,7 +16,7 @@ from doqjax.solvers import drawing
 from doqjax.solvers.drawing import Draw, Pilot
 from doqjax.solvers.optima import Search, exact_search, first_blocks, numerical_search, random_decisions, solve_blocks
 from doqjax.solvers.tuning import FEW_STATES, enough_states
-from doqjax.solvers.working_set import Census, WorkingSet, block_shape, calibrate, in_blocks
+from doqjax.solvers.working_set import Census, WorkingSet, block_shape, calibrate
 from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
 
 MAX_BYTES = 2**28
@@ -61,14 +61,12 @@ def prepare(
         kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
     )
     # A small working set lends its shape to the pilot, which then needs no program of its own.
-    is_small, weights = kept * sum(source.layout.sizes) < SMALL or hardware().accelerator, held(source.weights)
+    is_small, weights = kept * sum(source.layout.sizes) < SMALL * (4 if hardware().accelerator else 1), held(source.weights)
 
     def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
-        """States and given optima. Rows that fill only the first block leave the others blank."""
-        taken = held(
-            (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
-        )
-        return in_blocks(jax.tree.map(lambda leaf: _lengthened(leaf, shape[0] * shape[1]), taken), shape)
+        """States and given optima. Rows that do not fill the blocks are repeated."""
+        rows = array_library(rows).resize(rows, shape)
+        return held((source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima))))
 
     # For the mean, U(g) only guides the choice of candidates, and those come from the first states of the first blocks.
     guides = objective.kind == "mean" and shape[0] > 2 and search is None
@@ -88,9 +86,7 @@ def prepare(
         draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
     else:
         ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        search, pilot = _pilot(
-            model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])), held(source.rows(ordinary))
-        )
+        search, pilot = _pilot(model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])))
         draw = _screened(pilot, source, kept, seed)
     draw = drawing.dealt(draw, shape[0] * shape[1], seed)
     blocks, optima = blocks_of(draw.rows, shape)
@@ -128,20 +124,9 @@ def prepare(
     return replace(work, weights=jax.device_put(shares)), draw
 
 
-def _lengthened(leaf: Any, rows: int) -> Any:
-    xp = array_library(leaf)
-    if len(leaf) == rows or xp is not np:
-        return leaf if len(leaf) == rows else xp.resize(leaf, (rows, *leaf.shape[1:]))
-    whole = np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
-    whole[: len(leaf)] = leaf
-    return whole
-
-
-def _pilot(
-    model: Model, planned: Callable[[Tree], Search], blocks: Tree, given: Any, states: Tree
-) -> tuple[Search, Pilot]:
-    """The optima of a few ordinary states, which are the first of `blocks`."""
-    search = planned(blocks)
+def _pilot(model: Model, planned: Callable[[Tree], Search], blocks: Tree, given: Any) -> tuple[Search, Pilot]:
+    """The optima of a few ordinary states, which fill the first of `blocks`."""
+    search, states = planned(blocks), jax.tree.map(lambda leaf: readable(leaf)[0], blocks)
     if model.traits.black_box:
         return search, Pilot(model, None, states)
     if search.kind == "numerical":

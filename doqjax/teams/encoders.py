@@ -11,7 +11,7 @@ from doqjax.codes import Code
 from doqjax.encoders import Nearest, Priced
 from doqjax.engine.hardware import hardware
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Cells, Pairs, choose_in, table
+from doqjax.engine.scoring import Cells, Pairs, table
 from doqjax.trees import Tree, pytree, replace
 
 
@@ -67,7 +67,7 @@ class PricedByIndex(Priced):
             if cost := limit.cost:
                 costs = table(Pairs(lambda z, _, g, cost=cost: cost(model.decision.unravel(z), g)), decisions, block)  # type: ignore[misc]
                 worth -= jnp.reshape(limit.price, (-1, 1)) * objective.link.expected(costs)
-        return choose_in(worth, self.tolls).cells
+        return code.best(worth, self.tolls)
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
         description, arrays = super().saved()
