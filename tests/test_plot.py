@@ -1,15 +1,17 @@
 """The plots show the right numbers, under the right names, with nothing on top of the data."""
 
-import copy
+from ast import literal_eval
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import EE, RATE, SMALL, SQUARED, channels, gains, normals
+from conftest import RATE, SMALL, SQUARED, channels, gains, normals
 from matplotlib.figure import Figure
 
 import doqjax as doq
-from doqjax import plot
+from doqjax import plot, standards
+from doqjax.analysis.sizes import Point, Sweep
+from doqjax.trees import replace
 
 POWERS = doq.Quantizer(RATE, [[5, 0], [0, 5], [2.5, 2.5]])
 LEVELS = doq.Quantizer(SQUARED, [[-1], [0], [0.01], [0.02], [1]])
@@ -27,10 +29,8 @@ def blank():
 
 
 def named(quantizer, **labels):
-    quantizer = copy.copy(quantizer)
-    vars(quantizer)["problem"] = copy.copy(quantizer.problem or EE)
-    vars(quantizer.problem)["labels"] = labels
-    return quantizer
+    problem = doq.Problem(RATE.utility, RATE.space, labels=labels)
+    return replace(quantizer, problem=problem)
 
 
 def words(texts):
@@ -71,7 +71,7 @@ def test_cells_carry_their_decisions():
 def test_a_cell_too_small_for_its_decision_is_in_the_legend():
     ax = plot.regions(LEVELS, [[-2], [2]], ax=blank())
     assert words(ax.get_legend().get_texts()) == ["#2: 0.01"] and legend_is_beside(ax)
-    assert {"−1", "0", "0.02", "1"} <= set(words(ax.texts))
+    assert {"−1", "0", "0.02", "1"} <= set(words(ax.texts)) and "#2" not in words(ax.texts)
 
 
 def test_axes_take_the_problems_names_as_text():
@@ -125,6 +125,44 @@ def test_spread_takes_pytrees_and_observations():
     median = plot.spread(POWERS, states, observations=seen, indices=[1], figure=sheet()).axes[0].lines[0]
     expected = np.median(np.column_stack(list(states.values()))[np.asarray(POWERS.encode(seen)) == 1], 0)
     np.testing.assert_allclose(median.get_ydata()[::2], expected)
+
+
+def test_beams_for_each_subband_are_drawn_over_their_ports():
+    steering = np.exp(1j * np.pi * 0.5 * np.arange(16)) / 4
+    beams = doq.Quantizer(doq.problems.wideband(subbands=2, ports=16), [[steering] * 2])
+    figure = plot.spread(beams, channels(50, 2, 1) * steering, figure=sheet())
+    for line in [plot.codebook(beams, ax=blank()).lines[0], *(ax.lines[0] for ax in figure.axes)]:
+        assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(-30, abs=1)
+
+
+@pytest.mark.slow
+def test_two_senders_cells_are_rectangles_with_their_decisions():
+    states = gains(SMALL)
+    team = doq.design(RATE, states, (3, 2), senders=list(states.T))
+    ax = plot.regions(team, [[0, 4], [0, 3]], ax=blank())
+    cells = ax.images[0].get_array()
+    np.testing.assert_array_equal(cells // 2, [team.senders[0].encode(np.linspace(0, 4, 400))] * 400)
+    np.testing.assert_array_equal(cells.T % 2, [team.senders[1].encode(np.linspace(0, 3, 400))] * 400)
+    written = [text for text in ax.texts if text.get_text().startswith("(")]
+    assert written and ax.get_xlabel() == "what sender 0 sees"
+    for text in written:
+        np.testing.assert_allclose(literal_eval(text.get_text()), team(list(text.get_position())), atol=0.01)
+    assert plot.spread(team, states, senders=list(states.T), indices=[[2, 1]]).axes[0].get_title().startswith("#2,1: ")
+    with pytest.raises(ValueError, match="list of their views"):
+        plot.regions(team, states)
+
+
+def test_a_code_too_large_to_list():
+    code, states = standards.givens(tx=4), channels(50, 4)
+    assert plot.codebook(code, ax=blank()).get_legend().get_title().get_text() == "6 of 262,144"
+    lines = plot.codebook(code, indices=code.encode(states)[:3], ax=blank()).lines
+    broadside = [line.get_ydata()[line.get_xdata() == 0][0] for line in lines]
+    np.testing.assert_allclose(broadside, 20 * np.log10(abs(code(states)[:3].sum(1))), atol=1e-3)
+    results = Sweep([Point(code, doq.evaluate(code, states))], [18], "bits")
+    assert plot.loss(results, ax=blank()).lines[0].get_xdata() == [18]
+    assert len(plot.spread(code, states, figure=sheet()).axes) == 16
+    with pytest.raises(ValueError, match="rows below"):
+        plot.codebook(code, indices=[0, 1])
 
 
 @pytest.mark.parametrize(
