@@ -107,12 +107,13 @@ class PartRounds:
         most = BLACK_BOX_STATES if model.traits.black_box else WORKING_SET
         available = min(source.count, most)
         if weights is not None and is_concrete(weights):
-            available = min(available, np.count_nonzero(weights)) or available
+            available = min(available, int(np.count_nonzero(weights))) or available
         code = codes.Sum(tuning.sum_sizes(bits, available, model.traits.smooth)) if bits else code
         _check_sizes(code.sizes, available, getattr(code, "shared", False))
         # The size of the task only sets how many optima are searched for in earnest.
         size = min(ANCHORS, available, ANCHORS if problem.members is None else length(problem.members))
-        self.task = Task(problem, states, size, **options | {"method": Annealing(working_set=most)})
+        options["method"] = Annealing(working_set=most)
+        self.task = Task(problem, states, size, **options)
         # A search scores each state's own points, for which the form that suits a table is of no use.
         work = self.task.work = replace(self.task.work, rows=self.task.work.rows._replace(prepared=()))
         given: Any = given_optima(problem, work.model, self.task.source, options.get("optima"))
@@ -139,7 +140,7 @@ class PartRounds:
             self.trainer, self.seeds = rival, seeds
 
     def init(self) -> State:
-        history = np.full(tuning.ROUNDS, np.nan, working_dtype())
+        history: Any = np.full(tuning.ROUNDS, np.nan, working_dtype())
         return State(self.trainer.stretched(self.seeds), history, np.zeros((), working_dtype(int)), np.zeros((), bool))
 
     def update(self, state: State) -> State:

@@ -31,7 +31,7 @@ class Trainer:
             smooth &= rules.is_smooth(decoder)
             unit, *trials = rules.random_points(held(structure.space), decoder, work.seed)
             rules.check_inside(work.model, trials[1])
-        self.data = Batches(work, *blocks, unit, trials, tuning.batch_for(work.width), smooth)
+        self.data = Batches(work, blocks[0], blocks[1], unit, trials, tuning.batch_for(work.width), smooth)
         self.structure = structure
         self.plan = tuning.plan(work.model, structure, smooth, states, self.data.width, width)
         blank: Any = None
@@ -41,7 +41,7 @@ class Trainer:
     def seeded(self) -> tuple[Progress, Array]:
         """The first tables, and their loss without a search."""
         data, sizes, masks = self.data, self.structure.sizes, self.structure.masks
-        zeros = np.zeros((len(sizes), max(sizes)), working_dtype())
+        zeros: Any = np.zeros((len(sizes), max(sizes)), working_dtype())
         empty = replace(self.code, entries=np.zeros((*zeros.shape, len(data.unit)), zeros.dtype))
         batches = min(len(data), -(-self.plan.seeding_states // data.width))
         code, reach, loss, unseen = seeding.seed(data, empty, masks, batches=batches - batches % 2 * (batches > 8))

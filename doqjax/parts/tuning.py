@@ -33,10 +33,14 @@ A decision of 512 numbers then trains in about a minute and a half on one core, 
 """
 SHARING = 8
 """So many parts share that work. A longer code gets more in proportion."""
+PLACES = 128
+"""The places in all the parts of a search in training, beyond which it narrows."""
 WIDTHS = {"slopes": (8, 48), "alone": (2, 8), "utility": (2, 8)}
 """The widest search in training and in use. Slopes make places cheap, and a second sweep does the work of many."""
 NUMBERS_PER_BIT = 2
 """With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
+MOST_BITS_PER_NUMBER = 32
+"""With more, a sum is as exact as the numbers are."""
 BLACK_BOX_COST = 1000
 """A call of Python code, in the same units."""
 
@@ -64,7 +68,7 @@ def sum_sizes(bits: int, states: int, smooth: bool) -> tuple[int, ...]:
 def slice_sizes(bits: int, model: Model) -> tuple[int, ...] | None:
     """Parts for a decision that falls apart by itself: for each of its entries, if there are bits enough."""
     entries = sum(leaf.size for leaf in model.decision.leaves)
-    if model.dimension > NUMBERS_PER_BIT * bits:
+    if not bits / MOST_BITS_PER_NUMBER <= model.dimension <= NUMBERS_PER_BIT * bits:
         return None
     if bits < entries:
         return _split(bits, -(-bits // PLAIN_PART_BITS))
@@ -94,7 +98,7 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: i
         TRAINING_WORK / (8 if screen == "utility" else 1),
         min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
     )
-    training_width = min(width, int(np.clip(work / (seen * cost), 2, widest[0])))
+    training_width = min(width, max(2, int(min(work / (seen * cost), widest[0], PLACES / len(structure.sizes)))))
     steps = min(seen, work / (cost * training_width)) / batch / ROUNDS
     seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
     return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
