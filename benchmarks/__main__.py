@@ -9,6 +9,8 @@ SUITES = [
     "clustering",
     "ott_kmeans",
     "beams",
+    "large",
+    "ablation",
     "waiting",
     "learning",
     "links",

@@ -10,10 +10,11 @@ from benchmarks.harness import header, in_new_process, on_five_keys, peak_megaby
 def draw(kind, dim, size, seed):
     """A Gaussian, or a mixture of as many overlapping Gaussians as there are centres."""
     random = np.random.default_rng(seed)
-    states = random.standard_normal((10**6, dim), np.float32)
+    count = min(10**6, 2**28 // dim)
+    states = random.standard_normal((count, dim), np.float32)
     if kind == "mixture":
         states += (
-            np.random.default_rng(9).normal(0, 3, (size, dim)).astype(np.float32)[random.integers(size, size=10**6)]
+            np.random.default_rng(9).normal(0, 3, (size, dim)).astype(np.float32)[random.integers(size, size=count)]
         )
     return states
 
@@ -60,4 +61,4 @@ def compare(runs, peers):
 
 def main():
     runs = [("Gaussian", 2, 16), ("mixture", 4, 64), ("Gaussian", 8, 64), ("Gaussian", 16, 16), ("mixture", 16, 64)]
-    compare([*runs, ("mixture", 64, 256)], ["scikit-learn", "faiss"])
+    compare([*runs, ("mixture", 64, 256), ("Gaussian", 128, 256), ("mixture", 2000, 32)], ["scikit-learn", "faiss"])

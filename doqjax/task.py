@@ -139,7 +139,9 @@ class Task:
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         work, model, flat = self.work, self.model, state.decisions[: self.size]
         if not isinstance(encoder, BestUtility):
-            return refuse(self.decisions(state), inputs, "the decisions of a design with a link, a limit or a learned encoder")
+            return refuse(
+                self.decisions(state), inputs, "the decisions of a design with a link, a limit or a learned encoder"
+            )
         if self.problem.members is not None:
             return model.decision.unravel(feasible(model, flat))
         reason = "a design whose utility jumps or has no gradient"

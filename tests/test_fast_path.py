@@ -93,7 +93,9 @@ def test_values_choices_and_gradients(seed):
     assert (truth[cells, np.arange(48)] >= truth.max(0) - 2 * tolerance).all()
     step = np.random.default_rng(seed).normal(size=flat.shape)
     ahead, behind = (total(model.decision.unravel(flat + size * step)) for size in (1e-7, -1e-7))
-    assert (gradient * step).sum() == pytest.approx((ahead - behind) / 2e-7, abs=1e-4 * float(np.linalg.norm(gradient)) + 1e-5)
+    assert (gradient * step).sum() == pytest.approx(
+        (ahead - behind) / 2e-7, abs=1e-4 * float(np.linalg.norm(gradient)) + 1e-5
+    )
 
 
 @pytest.mark.parametrize("index", [0, 1, 2, 3, 4, 5, 6, 7, 8, 15])

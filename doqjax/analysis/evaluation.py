@@ -30,7 +30,11 @@ from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
 from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
 
-_DESIGNED_FOR = {"mean": ("mean_utility", "mean_regret"), "relative": ("relative_loss",), "squared": ("squared_regret",)}
+_DESIGNED_FOR = {
+    "mean": ("mean_utility", "mean_regret"),
+    "relative": ("relative_loss",),
+    "squared": ("squared_regret",),
+}
 
 
 def evaluate(
@@ -211,7 +215,9 @@ def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: b
             fields[name] = refuse(
                 fields[name], encoder_reads, f"this report's {name}, which changes as states cross between cells"
             )
-        fields[name] = refuse(fields[name], (model, data, measurement.scoring.code), f"the {name} of a utility that jumps", jumps)
+        fields[name] = refuse(
+            fields[name], (model, data, measurement.scoring.code), f"the {name} of a utility that jumps", jumps
+        )
         if (
             measurement.scoring.search is None
             and model.traits.kinked

@@ -48,12 +48,25 @@ class Annealing:
                 check_count(name, getattr(self, name))
 
     def plan(self, work: WorkingSet) -> Plan:
-        model, linked = work.model, work.objective.link.matrix is not None
+        model = work.model
         return Plan(
-            work.size, work.slots, work.blocks, work.width, model.dimension, model.effort,
-            model.programs["project"].graph.work, model.traits.smooth, model.traits.black_box, linked, hardware(),
-            self.effort, self.tolerance, self.max_steps, working_dtype(),
-        )  # fmt: skip
+            size=work.size,
+            slots=work.slots,
+            blocks=work.blocks,
+            width=work.width,
+            dimension=model.dimension,
+            cost=model.effort,
+            projection=model.programs["project"].graph.work,
+            smooth=model.traits.smooth,
+            black_box=model.traits.black_box,
+            linked=work.objective.link.matrix is not None,
+            quadratic=model.factors is not None and all(model.factors.distances),
+            hardware=hardware(),
+            effort=self.effort,
+            tolerance=self.tolerance,
+            max_steps=self.max_steps,
+            dtype=working_dtype(),
+        )
 
     def init(self, work: WorkingSet, start: Rows | None) -> State:
         return first_state(work, start)

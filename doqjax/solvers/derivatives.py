@@ -144,7 +144,10 @@ def shadow(work: WorkingSet, draft: Draft, model: Model, objective: Objective) -
         def measure(received: Array) -> Array:
             return jax.vmap(cost, -1)(spread(model.decision.unravel(decisions * work.unit), received), rows.state)
 
-        return objective.link.outcomes(measure, pick(cells, index), lambda costs, chances: (costs * chances).sum(0)) @ weights
+        return (
+            objective.link.outcomes(measure, pick(cells, index), lambda costs, chances: (costs * chances).sum(0))
+            @ weights
+        )
 
     for priced, moving in zip(work.objective.limits, objective.limits, strict=True):
         costs = lax.map(functools.partial(spent, moving.cost), jnp.arange(work.blocks)).sum() if moving.cost else 0

@@ -19,7 +19,7 @@ from doqjax.engine.model import Model
 from doqjax.engine.scoring import PerState, Rows, choose, per_row, per_state_fenced
 from doqjax.engine.states import States
 from doqjax.solvers import noise
-from doqjax.trees import Scalar, Tree, array_library, length, working_dtype
+from doqjax.trees import Scalar, Tree, array_library, working_dtype
 
 USUAL = 3.0
 """A sign of importance counts once it is this many times its mean. Below that, states are drawn evenly."""
@@ -65,8 +65,10 @@ def _apportion(amounts: Any, places: Any, xp: Any) -> Any:
 
 def _owners(copies: Any, places: int, seed: Scalar, xp: Any) -> Any:
     """The row in each place, if row i has `copies[i]` places. Each stretch of places is a fair sample."""
-    owners = xp.repeat(xp.arange(len(copies)), copies, **({} if xp is np else {"total_repeat_length": places}))
-    return xp.roll(owners, seed % places)[shuffle(places, places)]
+    owners = xp.repeat(
+        xp.arange(len(copies), dtype=np.int32), copies, **({} if xp is np else {"total_repeat_length": places})
+    )
+    return xp.roll(owners, seed % places).take(shuffle(places, places), mode="clip")
 
 
 def by_weight(total: int, weights: Any, places: int, seed: Scalar) -> Any:
@@ -101,7 +103,7 @@ def dealt(draw: Draw, places: int, seed: Scalar) -> Draw:
     copies = (weights > 0) + _apportion(stakes, places - (weights > 0).sum(), xp)
     owners = _owners(copies, places, seed, xp)
     shares = (weights * (places / weights.sum()) / xp.maximum(copies, 1)).astype(working_dtype())
-    return Draw(rows[owners], shares[owners], None)
+    return Draw(rows.take(owners, mode="clip"), shares.take(owners, mode="clip"), None)
 
 
 def joined(draws: list[tuple[int, Draw]]) -> Draw:
@@ -165,18 +167,21 @@ def _thinned(weights: Array | None, importance: Array, amount: int, seed: Scalar
         return Draw(jnp.arange(total), weights, importance)
     heaps = max(1, amount // 2)
     turns = -(-total // heaps)
-    stakes = jnp.pad(jnp.stack([weights, weights * importance]), [(0, 0), (0, turns * heaps - total)])
 
-    def deal(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        kept, sums = carry
-        # Each turn starts at another heap, so that states which recur with a period do not share one.
-        word = noise.mix(seed, turn)
-        shift = ((word >> 1) % heaps).astype(int)
-        stretch = lax.dynamic_slice_in_dim(stakes, turn * heaps, heaps, 1, allow_negative_indices=False)
-        stake = lax.dynamic_slice_in_dim(jnp.tile(stretch, 2), shift, heaps, 1, allow_negative_indices=False)
-        rows = turn * heaps + jnp.arange(heaps) + jnp.where(jnp.arange(heaps) + shift < heaps, shift, shift - heaps)
-        return jnp.where(noise.uniform(word, (2, heaps)) * (sums + stake) < stake, rows, kept), sums + stake
+    def draw(side: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        stakes = jnp.where(side, weights * importance, weights)
 
-    rows, sums = lax.fori_loop(0, turns, deal, (jnp.zeros((2, heaps), int), jnp.zeros((2, heaps))))
+        def deal(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            kept, sums = carry
+            # Each turn starts at another heap, so that states which recur with a period do not share one.
+            word = noise.mix(seed, turn)
+            moved = jnp.arange(heaps) + ((word >> 1) % heaps).astype(int)
+            rows = turn * heaps + jnp.where(moved < heaps, moved, moved - heaps)
+            stake = jnp.where(rows < total, jnp.take(stakes, rows, mode="clip"), 0)
+            return jnp.where(noise.uniform(word + side, (heaps,)) * (sums + stake) < stake, rows, kept), sums + stake
+
+        return ~side, lax.fori_loop(0, turns, deal, (jnp.zeros(heaps, int), jnp.zeros(heaps)))
+
+    rows, sums = lax.scan(draw, jnp.array(False), length=2)[1]
     importance = jnp.take(importance, rows, mode="clip")
     return Draw(rows.ravel(), (1 / (1 / sums[0] + importance / sums[1])).ravel(), importance.ravel())

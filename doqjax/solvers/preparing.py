@@ -61,12 +61,17 @@ def prepare(
         kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
     )
     # A small working set lends its shape to the pilot, which then needs no program of its own.
-    is_small, weights = kept * sum(source.layout.sizes) < SMALL * (4 if hardware().accelerator else 1), held(source.weights)
+    is_small, weights = (
+        kept * sum(source.layout.sizes) < SMALL * (4 if hardware().accelerator else 1),
+        held(source.weights),
+    )
 
     def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
         """States and given optima. Rows that do not fill the blocks are repeated."""
         rows = array_library(rows).resize(rows, shape)
-        return held((source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima))))
+        return held(
+            (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
+        )
 
     # For the mean, U(g) only guides the choice of candidates, and those come from the first states of the first blocks.
     guides = objective.kind == "mean" and shape[0] > 2 and search is None

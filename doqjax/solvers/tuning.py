@@ -35,10 +35,10 @@ DEAR = 100
 
 Beyond that, each stage sees fewer states, since the same share of the loss then costs far more time.
 """
-SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 800_000
+SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 10**6
 """What the soft steps see in all. Many passes over the states would only fit their noise."""
-HEAT, PACE = 1.5, 3.0
-"""For the soft steps. That much blur lets crowded cells slide past each other, and leaves the others in place."""
+LEAST_HEAT, MOST_HEAT, PACE = 0.2, 1.5, 3.0
+"""For the soft steps. A little blur evens out a chain of cells, and more lets crowded cells slide past each other."""
 MOVES = 16
 """The moves that a stage draws from."""
 
@@ -66,6 +66,7 @@ class Plan:
     smooth: bool
     black_box: bool
     linked: bool
+    quadratic: bool  # The utility measures long distances, so that a hard step lands on each cell's best decision.
     hardware: Hardware
     effort: float
     tolerance: float
@@ -120,12 +121,14 @@ class Plan:
         crowding = np.clip(self.size * self.dimension / 230 - 1.1, 0, 1)
         wanted = (60 + 8 * min(self.size, 32)) * (1 + 2.3 * crowding)
         steps = min(wanted, self._soft_states / (self._batch * self.width)) * self._longer
-        move = Move(soft_steps=int(steps), heat=HEAT * max(crowding, 0.15), pace=PACE)
+        # With few decisions for each dimension every cell touches every other, and they need the most blur.
+        heat = np.clip(2.5 * crowding * self.dimension / self.size, LEAST_HEAT, MOST_HEAT)
+        move = Move(soft_steps=int(steps), heat=heat, pace=PACE * (1 + 1.5 * crowding))
         return self._stage([move], Terms(slack=0.25 * self.dearness), hard=self._hard(1, self._sample, 0))
 
     def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008
         """Hard steps on all the states."""
-        passes = int(np.clip(64 * self.effort // self.blocks, 1, 200)) + 1
+        passes = int(np.clip(64 * self.effort // self.blocks, 1 + self.quadratic, 200)) + 1
         return self._stage(
             [Move()],
             terms,
@@ -140,17 +143,17 @@ class Plan:
         stages += [] if self.few else [self.relocate()]
         stages += [self.explore()] if self.few or self.effort > 1 or (self.linked and self.size <= 32) else []
         stages += [] if self.few else [self.anneal()]
-        stages += [self.hard_finish()] if self.few or warm or self.dearness < 2 else []
-        return _ended(stages + [self.hard_finish(Terms(from_start=True))] * warm)
+        stages += [self.hard_finish()] if self.few or warm or self.dearness < 2 or self.quadratic else []
+        return ended(stages + [self.hard_finish(Terms(from_start=True))] * warm)
 
     @functools.lru_cache(64)  # noqa: B019
     def brief(self) -> tuple[Stage, ...]:
         """A short search near the start."""
-        return _ended([self.seed(), self.relocate(rounds=2)])
+        return ended([self.seed(), self.relocate(rounds=2)])
 
     @functools.lru_cache(64)  # noqa: B019
     def polish(self) -> tuple[Stage, ...]:
-        return _ended([self.hard_finish(Terms(from_start=True, slack=np.inf))])
+        return ended([self.hard_finish(Terms(from_start=True, slack=np.inf))])
 
     @property
     def _longer(self) -> float:
@@ -161,12 +164,17 @@ class Plan:
 
     @property
     def _sample(self) -> int:
-        states = max(8192, SAMPLE * min(self.size, 128) / self.dearness, THINNEST_SAMPLE * self.size)
+        states = max(
+            8192 if self.dearness < 100 else 2048,
+            SAMPLE * min(self.size, 128) / self.dearness,
+            THINNEST_SAMPLE * self.size,
+        )
         return self.blocks if self.few else self._blocks(states * self._longer * (1 if self.smooth else 2))
 
     @property
     def _soft_states(self) -> float:
-        return max(SOFT_STATES / self.dearness**2, FEWEST_SOFT_STATES, 50 * THINNEST_BATCH * self.size)
+        fewest = min(FEWEST_SOFT_STATES, 5 * self.blocks * self.width)
+        return max(SOFT_STATES / self.dearness**2, fewest, 50 * THINNEST_BATCH * self.size)
 
     @property
     def _batch(self) -> int:
@@ -226,5 +234,5 @@ def _typed(fields: T) -> T:
     return jax.tree.map(typed, fields)
 
 
-def _ended(stages: list[Stage]) -> tuple[Stage, ...]:
+def ended(stages: list[Stage]) -> tuple[Stage, ...]:
     return (*stages[:-1], stages[-1]._replace(terms=stages[-1].terms._replace(last=np.array(True))))
