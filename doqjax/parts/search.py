@@ -85,19 +85,24 @@ class _Search(NamedTuple):
     def score(self, point: Point, features: Tree) -> Array:
         return score_of(self.model, self.code, point, features)
 
-    def scored(self, cells: Array, points: BeamPoints) -> Beam:
-        if self.settings.screen != "slopes":
-            return Beam(cells, points, _each(self.score, points, self.features), None, None)
-        scores, slopes = _each(jax.value_and_grad(self.score), points, self.features)
-        return Beam(cells, points, scores, finite(slopes), None)
+    def scored(self, cells: Array, points: BeamPoints, promised: BeamScores) -> Beam:
+        """Empty places score NaN, or their copies would crowd out the others. The first place always counts."""
+        if self.settings.screen == "slopes":
+            scores, slopes = _each(jax.value_and_grad(self.score), points, self.features)
+        else:
+            scores, slopes = _each(self.score, points, self.features), None
+        is_empty = jnp.isnan(promised) & (np.arange(len(promised)) > 0)[:, None]
+        return Beam(
+            cells, points, jnp.where(is_empty, jnp.nan, scores), None if slopes is None else finite(slopes), None
+        )
 
     def first(self) -> Beam:
         """The first part's candidates are the same for all the states, so they are scored as a table is."""
         code, width = self.code, self.settings.width
         values = scoring.table(self.model.pairs, _alone(code, code.entries[0, : code.sizes[0]]), self.prepared)
-        own = _survivors(values, width)[0]
+        own, promised = _survivors(values, width)
         points = code.centre[:, None, None] + scoring.spread(code.entries[0], own)
-        beam = self.scored(jnp.broadcast_to(own, (len(code.sizes), *own.shape)), points)
+        beam = self.scored(jnp.broadcast_to(own, (len(code.sizes), *own.shape)), points, promised)
         if beam.slopes is None:
             return beam
         rows = np.arange(width) % code.sizes[1]
@@ -130,7 +135,7 @@ class _Search(NamedTuple):
         cells, points = put(cells, own, part), points + scoring.spread(entries, own)
         if screen == "utility":
             return Beam(cells, points, promised, None, None)
-        after = self.scored(cells, points)
+        after = self.scored(cells, points, promised)
         if beam.shortfall is None:
             return after
         found = _shortfall(promised + bends[own] * _curvature(beam) - after.scores, bends[own])
