@@ -14,6 +14,9 @@ SUITES = [
     "waiting",
     "learning",
     "links",
+    "folds",
+    "codes",
+    "senders",
     "scale",
 ]
 

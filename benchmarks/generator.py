@@ -60,7 +60,15 @@ def _outage(random, dim):
     return problem, "positive", "mean"
 
 
-KINDS = [(_distance, 1, 512), (_beam, 2, 128), (_rate, 2, 64), (_stock, 1, 48), (_outage, 1, 3), (_portfolio, 2, 24), (_fairness, 2, 6)]  # fmt: skip
+KINDS = [
+    (_distance, 1, 512),
+    (_beam, 2, 128),
+    (_rate, 2, 64),
+    (_stock, 1, 48),
+    (_outage, 1, 3),
+    (_portfolio, 2, 24),
+    (_fairness, 2, 6),
+]
 """Each with its least and greatest dimension."""
 
 

@@ -1,6 +1,9 @@
 """Time and memory as the states grow, each in a new process."""
 
+from pathlib import Path
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import doqjax as doq
@@ -32,6 +35,27 @@ def select_large(count):
     return seconds, peak, doq.evaluate(quantizer, states[:100_000]).relative_loss
 
 
+def design_many(count):
+    case = cases.squared(2)
+    states = case.states(count)
+    quantizer, seconds = timed(lambda: case.design(states, 2**14))
+    return seconds, peak_megabytes(), case.loss(quantizer, case.states(10**5, 1))
+
+
+def many_utilities():
+    """500 designs. Each closes over another number, and every fifth has other equations and compiles again."""
+    states = np.random.default_rng(0).normal(size=(300, 1))
+    method = doq.methods.Annealing(effort=0.05)
+    for index in range(500):
+
+        def utility(x, g, index=index):
+            return -((x - g) ** 2 + (1 + index) * 1e-9 * jnp.tanh(x) ** (2 + index // 5)).sum()
+
+        doq.design(doq.Problem(utility, doq.spaces.Reals(1), optimum=lambda g: g), states, 2, method=method)
+        if index % 100 == 99:
+            row(index + 1, int(peak_megabytes()), len(Path("/proc/self/maps").read_text().splitlines()))
+
+
 def main():
     header("Job", "States", "Warm (s)", "Peak MB beyond the states", "Relative loss (%)")
     for name, job, counts in [
@@ -42,3 +66,7 @@ def main():
         for count in counts:
             seconds, peak, loss = in_new_process(job, count)
             row(name, f"{count:,}", seconds, int(peak), 100 * float(loss))
+    header("16,384 decisions for a million 2-D Gaussian states: cold (s)", "Peak MB", "Squared error")
+    row(*in_new_process(design_many, 10**6))
+    header("Designs with different utilities", "Peak MB", "Memory maps")
+    in_new_process(many_utilities)

@@ -163,7 +163,7 @@ class Noisy:
         block, weights, cells = batch
         shares = self._chances(cells) * weights
 
-        def weighted(parts: Tree, block: Tree, shares: PerPair) -> Tree:
+        def weighted(parts: tuple[Array, list[Array]], block: Tree, shares: PerPair) -> Tree:
             results = scoring.per_pair(_valued(pairs, slopes), *parts, block)
             return jax.tree.map(lambda x: x * jnp.expand_dims(shares, range(1, x.ndim - 1)), results)
 

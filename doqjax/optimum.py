@@ -8,7 +8,6 @@ from jax import Array
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
-from doqjax.engine.scoring import Rows
 from doqjax.engine.states import States
 from doqjax.problem import Problem
 from doqjax.solvers.drawing import by_weight
@@ -16,7 +15,7 @@ from doqjax.solvers.optima import numerical_search
 from doqjax.solvers.refining import refine
 from doqjax.solvers.working_set import in_blocks
 from doqjax.spaces import fit_decisions
-from doqjax.trees import Tree, as_arrays, describe, held, is_concrete, length, readable, replace, working_dtype
+from doqjax.trees import Numbers, Tree, as_arrays, describe, held, is_concrete, length, readable, replace, working_dtype
 
 CHECKED = 240
 """States on which a search is held against a user's `optimum`."""
@@ -31,7 +30,8 @@ def given_optima(problem: Problem, model: Model, source: States, optima: Tree | 
     given = source.beside(States(None, fit_decisions(problem.space, as_arrays(optima, readable)), name="optima"))
     if [leaf.size for leaf in given.given.leaves] != [leaf.size for leaf in model.decision.leaves]:
         raise ValueError(
-            f"each row of optima must be a decision of shape {describe(model.decision.tree)}, got {describe(given.given.tree)}"
+            f"each row of optima must be a decision of shape {describe(model.decision.tree)}, "
+            f"got {describe(given.given.tree)}"
         )
     given.layout = model.decision
     given.check()
@@ -57,7 +57,7 @@ def searched(model: Model, states: Tree) -> Searched:
 
 
 @compiled
-def scores_of(model: Model, states: Tree, decisions: Rows | None) -> tuple[Array, Array, Array]:
+def scores_of(model: Model, states: Tree, decisions: Numbers) -> tuple[Array, Array, Array]:
     """Each state's score for its decision, the score after projecting that, and the decision. None is `optimum`."""
 
     def one(g: Tree, z: Any) -> tuple[Array, Array, Array]:
@@ -96,7 +96,7 @@ def with_reading(model: Model, source: States) -> Model:
     return replace(model, optimum_is="decision" if is_decision else "value")
 
 
-def check_reachable(model: Model, states: Tree, given: Rows | None, regret: float, name: str) -> None:
+def check_reachable(model: Model, states: Tree, given: Numbers, regret: float, name: str) -> None:
     """Refuse optima that promise more than the space allows, by enough to move a mean regret of this size."""
 
     def utility(score: Any) -> np.ndarray:
@@ -106,7 +106,8 @@ def check_reachable(model: Model, states: Tree, given: Rows | None, regret: floa
         promised, kept = map(utility, scores_of(model, states, given)[:2])
         if (promised - kept).mean() > MATTERS * abs(regret) + 1e-5 * abs(promised).mean():
             raise ValueError(
-                f"{name} gives decisions outside the space, which earn {(promised - kept).mean():.3g} more than their projections"
+                f"{name} gives decisions outside the space, which earn {(promised - kept).mean():.3g} more "
+                "than their projections"
             )
         return
     states = jax.tree.map(lambda leaf: np.resize(leaf, (CHECKED, *leaf.shape[1:])), states)

@@ -234,7 +234,7 @@ def in_rows(states: Tree, batch: tuple[int, ...]) -> Tree:
 def batch_shape(problem: Problem | None, decisions: Tree, states: Tree, known: Layout | None = None) -> tuple[int, ...]:
     """The leading axes of `states`, which are not part of one state."""
     given = jax.tree.leaves(states)[0].shape
-    one = known.leaves[0].shape if known else problem and problem.definition.state_shape
+    one = known.leaves[0].shape if known else problem.definition.state_shape if problem else None
     if one is None:
         return given[: _sample_axes(problem, decisions, states)]
     axes = len(given) - len(one)

@@ -87,8 +87,9 @@ class Task:
         self.method = _checked(method, members is not None, self.is_plain)
         self.start = None if init is None else self._flat(init)
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
-        fixed = held((self.model, self.objective, members))
-        self.work, self.draw = prepare(*fixed[:2], source, given, fixed[2], size, seed, self.method.working_set)
+        self.work, self.draw = prepare(
+            held(self.model), held(self.objective), source, given, held(members), size, seed, self.method.working_set
+        )
 
     def _flat(self, init: Any) -> Rows:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions

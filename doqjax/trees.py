@@ -14,6 +14,9 @@ Tree = Any
 Scalar = Any
 """One number: a Python or NumPy number, or an array without axes."""
 
+Numbers = Any
+"""An array of NumPy or of JAX. Between compiled programs it is whichever is at hand."""
+
 T = TypeVar("T")
 
 

@@ -21,7 +21,7 @@ from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
 from doqjax.engine.scoring import states_first, states_last
 from doqjax.engine.states import States
-from doqjax.limits import Entropy, PricedLimit
+from doqjax.limits import Entropy, MeanCost, PricedLimit
 from doqjax.optimum import MATTERS, check_reachable, given_optima, with_reading
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
@@ -103,9 +103,11 @@ def evaluate(
         assert scored
         model, given = with_reading(model, source), given_optima(scored, model, source, optima)
         limits = quantizer.limits
-        measures = {(False, name): model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()}
+        measures: dict[Any, Any] = {
+            (False, name): model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()
+        }
         measures |= {
-            (True, at): limit.cost or limit.table for at, limit in enumerate(limits) if not isinstance(limit, Entropy)
+            (True, at): limit.cost or limit.table for at, limit in enumerate(limits) if isinstance(limit, MeanCost)
         }
         channel = quantizer.link if link is None else quantizer.link_from(link)
 

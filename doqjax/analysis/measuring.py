@@ -67,7 +67,7 @@ def _score_block(mapper: Callable[..., Tree], scoring: Scoring, block: Tree) -> 
         return results | {"best": mapper(model.plain_score, given, features)}
     if search.kind != "finite" and (model.optimum_is == "value" or mapper is _differentiably):
         return results | {"best": optimal_scores(model, search, states, None)}
-    optima = solve(*held((model, search, states)), None)
+    optima = solve(held(model), held(search), held(states), None)
     return results | {
         "best": optimal_scores(model, search, states, optima.decisions) if mapper is _differentiably else optima.best
     }
@@ -208,7 +208,7 @@ class Measurement:
             )
         amount = max(1, wanted * total // self.source.count)
         rows, shares, importance = map(
-            readable, drawing.screen(pilot, *held((states, weights, scores)), np.int32(0), amount=amount)
+            readable, drawing.screen(pilot, held(states), held(weights), held(scores), np.int32(0), amount=amount)
         )
         if not is_concrete(weights):
             own = gather(weights, rows)

@@ -103,7 +103,9 @@ class Report:
             if isinstance(value, tuple | str):
                 return value if isinstance(value, str) else [plain(vars(entry)) for entry in value]
             return (
-                None if value is None else np.where(np.isfinite(value), np.asarray(value).astype(object), None).tolist()
+                None
+                if value is None
+                else np.where(np.isfinite(value), np.asarray(value).astype(object), np.array(None)).tolist()
             )
 
         fields = {name: value for name, value in vars(self).items() if name != "regret_quantiles"}

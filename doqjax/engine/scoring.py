@@ -73,7 +73,9 @@ def per_state(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     leaves = jax.vmap(one, in_axes=-1, out_axes=-1)(*blocks)
     shapes, structure = jax.tree.flatten(outputs[0])
     pairs = zip(leaves, shapes, strict=True)
-    return structure.unflatten(jnp.stack(x).reshape(*s.shape, -1) if isinstance(x, list) else x for x, s in pairs)
+    return jax.tree.unflatten(
+        structure, [jnp.stack(x).reshape(*s.shape, -1) if isinstance(x, list) else x for x, s in pairs]
+    )
 
 
 def per_state_fenced(function: Callable[..., Tree], *blocks: Tree) -> Tree:
@@ -156,7 +158,9 @@ def _absorbed(choice: Choice, values: PerPair, first: Array) -> Choice:
         valid, nothing = ~jnp.isnan(values), np.array(-np.inf, values.dtype)
         cells = jnp.where(valid, first + lax.broadcasted_iota(int, values.shape, 0), -1)
         each = Choice(cells, jnp.where(valid, values, nothing), jnp.full_like(values, nothing))
-        return _merged(choice, lax.reduce(each, Choice(np.array(-1, cells.dtype), nothing, nothing), _merged, [0]))
+        return _merged(
+            choice, lax.reduce(each, Choice._make([np.array(-1, cells.dtype), nothing, nothing]), _merged, [0])
+        )
     cells, best, second = choice  # A CPU is slow at such a reduction, and quick at this chain.
     for k in reversed(range(len(values))):
         wins = values[k] >= best

@@ -64,7 +64,7 @@ def check_values(problem: Problem | None, states: Tree, first: int = 0, name: st
         try:
             found = _any_fault(problem if problem and problem.definition.check else None, states)
         except jax.errors.JAXTypeError:  # The problem's check is NumPy code.
-            found = np.True_
+            found = jnp.array(True)
         if not (is_concrete(found) and found):
             return
     for complaint, mask in _faults(problem, jax.tree.map(np.asarray, states), np).items():
@@ -147,7 +147,7 @@ class States:
     def converted(self, states: Tree) -> Tree:
         leaves, structure = jax.tree.flatten(states)
         pairs = zip(leaves, self.layout.leaves, strict=True)
-        return structure.unflatten(self._convert(leaf, like.dtype) for leaf, like in pairs)
+        return jax.tree.unflatten(structure, [self._convert(leaf, like.dtype) for leaf, like in pairs])
 
     def _convert(self, leaf: Any, dtype: np.dtype) -> Any:
         if leaf.dtype == dtype:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from doqjax.solvers.driver import State
-from doqjax.trees import replace
+from doqjax.trees import Numbers, replace
 
 
 @functools.cache
@@ -23,11 +23,13 @@ def register_state() -> None:
     )
 
 
-def _from_decisions(target: State, decisions: np.ndarray, used: np.ndarray) -> State:
+def _from_decisions(target: State, decisions: Numbers, used: Numbers) -> State:
     """A state before the first round that starts from these decisions."""
     spare = len(target.start.decisions) - used.sum()
-    rows = np.pad(decisions[used] / np.asarray(target.unit), [(0, spare), (0, 0)])
-    shares = np.pad(np.full(used.sum(), 1 / max(1, used.sum()), rows.dtype), (0, spare), constant_values=np.nan)
+    rows: Numbers = np.pad(decisions[used] / np.asarray(target.unit), [(0, spare), (0, 0)])
+    shares: Numbers = np.pad(
+        np.full(used.sum(), 1 / max(1, used.sum()), rows.dtype), (0, spare), constant_values=np.nan
+    )
     draft = target.start._replace(decisions=rows, shares=shares)
     counters = {
         name: np.zeros_like(getattr(target, name)) for name in ("stage", "tries", "idle", "round", "steps", "done")

@@ -1,6 +1,7 @@
 """Algorithm 1 of the paper, as published."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -86,7 +87,7 @@ def _iterate(work: WorkingSet, state: State, cells: AllCells | None, tolerance: 
 def best_for_cells(work: WorkingSet, decisions: Rows, cells: AllCells, seed: Scalar) -> Rows:
     """Eq. 13: the best decision for each cell, starting from the best of many. An empty cell keeps its own."""
     traits, finite = work.model.traits, work.search.kind == "finite"
-    others = work.search.anchors if finite else work.optima[0].T[: 8 if traits.black_box else 64]
+    others: Any = work.search.anchors if finite else work.optima[0].T[: 8 if traits.black_box else 64]
     candidates = jnp.concatenate([decisions, others / work.unit])
     blocks = work.blocks if finite else min(work.blocks, max(32, work.slots // 4))
     worth = work.objective.link.arrived(worth_by_cell(work, candidates, cells, blocks))

@@ -12,7 +12,7 @@ from doqjax.engine.scoring import Rows
 from doqjax.progress import progress_bar
 from doqjax.solvers.cells import Draft
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, Tree, array_library, is_concrete, pytree, readable, working_dtype
+from doqjax.trees import Numbers, Scalar, Tree, array_library, is_concrete, pytree, readable, working_dtype
 
 T = TypeVar("T")
 
@@ -34,8 +34,8 @@ class State:
     steps: Scalar
     converged: Scalar
     done: Scalar
-    history: Array
-    prices: Array  # Of the objective's limits.
+    history: Numbers
+    prices: Numbers  # Of the objective's limits.
 
     @property
     def decisions(self) -> Rows:
@@ -64,7 +64,7 @@ def first_state(work: WorkingSet, start: Rows | None) -> State:
         np.where(np.arange(work.slots) < len(given), 1 / max(1, len(given)), np.nan),
         np.zeros(work.slots, real),
     )
-    draft = Draft(decisions, shares.astype(real), np.array(-np.inf, real), zeros, zeros)
+    draft = Draft._make([decisions, shares.astype(real), np.array(-np.inf, real), zeros, zeros])
     return State(
         draft,
         draft,

@@ -40,7 +40,10 @@ class _Loop(NamedTuple):
 def settle(
     work: WorkingSet, draft: Draft, radius: PerSlot, hard: Hard, target: Scalar, steps: Scalar
 ) -> tuple[Draft, Array, Array]:
-    """The best draft that up to `steps` steps met, how many there were, and whether they settled. `target` is the worth to beat."""
+    """The best draft that up to `steps` steps met, how many there were, and whether they settled.
+
+    `target` is the worth to beat.
+    """
     slopes = work.model.traits.differentiable
 
     def step(_: Array, loop: _Loop) -> _Loop:

@@ -26,7 +26,7 @@ from doqjax.engine.scoring import (
 from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
 from doqjax.solvers.ascent import Columns
-from doqjax.trees import Scalar, Tree, array_library, length, pytree, replace, static
+from doqjax.trees import Numbers, Scalar, Tree, array_library, length, pytree, replace, static
 
 ANCHORS, STEPS = 1024, 100
 """Starting points, and steps from the best of them, where U(g) is to be reported."""
@@ -122,7 +122,8 @@ def solve_blocks(
 
     @jax.jit
     def one(index: Array) -> Optima:
-        return solve(model, search, *states_last(pick((blocks, given), index)), index < effort.thorough, effort.anchors)
+        block, starts = states_last(pick((blocks, given), index))
+        return solve(model, search, block, starts, index < effort.thorough, effort.anchors)
 
     def step(done: Array, optima: Optima) -> Optima:
         # Backwards, since a block past the end of an array lands on its last one.
@@ -151,7 +152,7 @@ def numerical_search(
     blocks: Tree,
     seed: Scalar,
     *,
-    starts: Array | None = None,
+    starts: Numbers = None,
     steps: int = STEPS,
     anchors: int = ANCHORS,
     searched: int | None = None,

@@ -145,7 +145,7 @@ def _screened(pilot: Pilot, source: States, amount: int, seed: Scalar) -> Draw:
     for rows, chunk in source.chunks(SCREENED):
         weights = None if source.weights is None else source.weights[rows]
         share = max(1, amount * length(chunk) // source.count)
-        draws.append((rows.start, drawing.screen(pilot, *held((chunk, weights)), None, seed, amount=share)))
+        draws.append((rows.start, drawing.screen(pilot, held(chunk), held(weights), None, seed, amount=share)))
     return drawing.joined(draws)
 
 

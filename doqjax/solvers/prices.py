@@ -18,10 +18,10 @@ from doqjax.solvers.cells import Draft, assign, tolls_of
 from doqjax.solvers.driver import State, first_state, run
 from doqjax.solvers.rounds import play
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, is_concrete, readable, replace, where
+from doqjax.trees import Numbers, Scalar, is_concrete, readable, replace, where
 
 WIDE, FINE = 9, 20
-"""Steps that bisect one price with a brief search at each, and steps for each limit that follow with polishing alone."""
+"""Steps that bisect one price with a brief search at each, and steps for each limit that then only polish."""
 MIDDLE, RANGE = -6.0, 16.0
 """A price's base-2 logarithm lies within RANGE of MIDDLE, where both the worth and the cost are about 1."""
 HALVINGS = 8
@@ -106,7 +106,7 @@ def _wide_steps(limits: int) -> int:
 
 
 @compiled
-def _next_try(haggle: Haggle, first_stages: Array) -> State:
+def _next_try(haggle: Haggle, first_stages: Numbers) -> State:
     """Step 0 has no prices. It searches in full, and so does the first step near the right prices."""
     step, wide, state = haggle.round, _wide_steps(len(haggle.scales)), jax.tree.map(jnp.zeros_like, haggle.found.state)
     stage = first_stages[jnp.where((step == 0) | (step == wide + 1), 0, jnp.where(step <= wide, 1, 2))].astype(int)

@@ -4,14 +4,13 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from doqjax.engine.hardware import count, hardware
 from doqjax.engine.model import Model
 from doqjax.solvers import dilation
 from doqjax.solvers.driver import run
 from doqjax.solvers.optima import ANCHORS, Search, first_blocks, solve_blocks
-from doqjax.trees import Scalar, Tree, array_library, length, readable, replace, working_dtype
+from doqjax.trees import Numbers, Scalar, Tree, array_library, length, readable, replace, working_dtype
 
 SETTLED = 1e-3
 """A turn has gained nothing if it adds less than this share of the regret."""
@@ -23,17 +22,17 @@ PROBED = 1 / 16
 
 
 class Progress(NamedTuple):
-    decisions: Array  # Shape (blocks, states, dim).
-    best: Array  # Their scores, with shape (blocks, states).
-    gained: Array  # Whether the last turn gained.
-    turn: Array
-    quiet: Array
-    done: Array
+    decisions: Numbers  # Shape (blocks, states, dim).
+    best: Numbers  # Their scores, with shape (blocks, states).
+    gained: Numbers  # Whether the last turn gained.
+    turn: Numbers
+    quiet: Numbers
+    done: Numbers
 
 
 def refine(
-    model: Model, search: Search, blocks: Tree, weights: Array, own: Array, scores: Array
-) -> tuple[Array, Array, Scalar]:
+    model: Model, search: Search, blocks: Tree, weights: Numbers, own: Numbers, scores: Numbers
+) -> tuple[Numbers, Numbers, Scalar]:
     """The best decisions and scores that can be found, and whether the search has settled.
 
     `own` holds a quantizer's decision for each state, and `scores` what it earns. Both are in blocks.
@@ -45,7 +44,7 @@ def refine(
     most = 3 if traits.black_box else 8 if dilates and traits.smooth else MOST_TURNS
 
     def merged(
-        old: Progress, decisions: Array, found: Array, quiet_turns: int, turns: int, share: Scalar = 1.0
+        old: Progress, decisions: Numbers, found: Numbers, quiet_turns: int, turns: int, share: Scalar = 1.0
     ) -> Progress:
         xp = array_library(old, found)
         found, before = xp.asarray(found), xp.asarray(old.best)
@@ -59,7 +58,7 @@ def refine(
         return Progress(decisions, best, gained, turn, quiet, (quiet >= quiet_turns) | (turn >= turns))
 
     def climb(old: Progress) -> Progress:
-        """Turn 0 starts from the best anchor and turn 1 from `own`. Then the best so far alternates with a few anchors."""
+        """Turn 0 starts from the best anchor and turn 1 from `own`. Then the best alternates with anchors."""
         xp, turn = array_library(old), old.turn
         fresh = (turn == 0) | ((turn > 1) & (turn % 2 == 0) & (traits.smooth | ~old.gained))
         starts = xp.where(fresh, np.nan, xp.where(turn == 1, own, old.decisions)).astype(own.dtype)
@@ -76,7 +75,11 @@ def refine(
         )
         steps = count(dilation.steps_for(model.dimension))
         return merged(
-            old, *dilation.dilate(model, search.unit, blocks, old.decisions, steps, share), 1, MOST_DILATIONS, share
+            old,
+            *dilation.dilate(model, readable(search.unit), blocks, old.decisions, steps, share),
+            1,
+            MOST_DILATIONS,
+            share,
         )
 
     with np.errstate(all="ignore"):
@@ -95,7 +98,7 @@ def refine(
         return progress.decisions, progress.best, settled & ~is_flat & (not is_blind)
 
 
-def _is_gain(model: Model, before: Array, after: Array, scores: Array, weights: Array, share: Scalar) -> Scalar:
+def _is_gain(model: Model, before: Numbers, after: Numbers, scores: Numbers, weights: Numbers, share: Scalar) -> Scalar:
     """Whether the mean regret or the relative loss grew, given that only a `share` of the states was searched."""
     xp = array_library(before, after, scores, weights)
     gains = []

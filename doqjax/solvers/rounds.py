@@ -19,7 +19,7 @@ from doqjax.solvers.probing import Probing, probe
 from doqjax.solvers.seeding import Seeding, fill, vacate
 from doqjax.solvers.soft import Soft, anneal
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, is_concrete, length, replace, where
+from doqjax.trees import Numbers, Scalar, is_concrete, length, replace, where
 
 
 class Move(NamedTuple):
@@ -53,7 +53,7 @@ class Stage(NamedTuple):
     probing: Probing
     hard: Hard
     terms: Terms
-    rivals: Array  # A number for each challenger that runs side by side.
+    rivals: Numbers  # A number for each challenger that runs side by side.
 
 
 def _challenger(
@@ -65,7 +65,7 @@ def _challenger(
     steps: Scalar,
     seed: Array,
 ) -> tuple[Draft, Array, Array]:
-    """The steps, in order. Returns the challenger, how many of the gradient `steps` it took, and whether they settled."""
+    """The steps, in order. Returns the challenger, how many of `steps` it took, and whether they settled."""
     move, traits = pick(stage.moves, noise.mix(seed, 1) % length(stage.moves)), work.model.traits
     draft = fill(work, draft, vacate(work, draft, move.relocated, move.luck, seed), stage.seeding, seed)
 

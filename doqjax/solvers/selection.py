@@ -17,7 +17,7 @@ from doqjax.objective import WORST
 from doqjax.solvers import noise
 from doqjax.solvers.driver import State, first_state
 from doqjax.solvers.working_set import WorkingSet
-from doqjax.trees import Scalar, replace, where
+from doqjax.trees import Numbers, Scalar, replace, where
 
 Worth = Float[Array, "candidates states"]
 Chosen = Int[Array, " slots"]  # A candidate for each slot, or -1.
@@ -76,7 +76,7 @@ class Subset(NamedTuple):
 
 
 @compiled
-def _select(work: WorkingSet, state: State, subsets: Array | None, kicks: Count, *, blocks: int) -> State:
+def _select(work: WorkingSet, state: State, subsets: Numbers, kicks: Count, *, blocks: int) -> State:
     assert work.extras is not None
     members, slots = work.extras / work.unit, jnp.arange(work.slots)
     worth = worth_table(work, members, blocks)

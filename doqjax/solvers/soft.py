@@ -57,7 +57,7 @@ def anneal(
     pace: Scalar,
     seed: Array,
 ) -> Draft:
-    """Take `steps` steps, in which both the blur, at first `heat` times the runner-up's lag, and the `pace` fade to 0."""
+    """Take `steps` steps, in which the blur, at first `heat` times the runner-up's lag, and the `pace` fade to 0."""
     margin = jnp.minimum(jnp.maximum(draft.missed, 0).sum(), APART * abs(draft.worth))
     blur, words = jnp.where(heat > 0, heat * margin, 0), noise.bits(seed, (work.width,))
 

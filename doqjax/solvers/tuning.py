@@ -106,7 +106,7 @@ class Plan:
         ]
         moves += [Move(soft_steps=3, heat=heat / 4, pace=pace) for heat, pace in zip(heats, paces, strict=True)]
         moves += [Move(self.size, soft_steps=20, heat=heat) for heat in heats[1::2]]
-        work = self.size * self._sample * self.width * self.cost + 2 * self.slots * self.projection
+        work = self.size * self._sample * self.width * self.cost + 8 * self.slots * self.projection
         rounds = max(4, 2**25 * self.effort / work) if self.few else 24 * self.effort**0.75
         patience = np.clip(2**19 / work, 8 * self.size, 64 * self.size) * self.effort
         terms = Terms(rounds=min(rounds, HISTORY - 200), gain=1e-4, patience=patience)

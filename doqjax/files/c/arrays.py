@@ -113,7 +113,8 @@ class Writer:
     def constant(self, values: Any, name: str = "table") -> Array:
         """Known values. They become a table only if they are read at positions that are not known."""
         values = np.asarray(values)
-        held, table = compact(values), []
+        held = compact(values)
+        table: list[Any] = []
         counts = held.dtype.kind == "i" and np.array_equal(held.ravel(), np.arange(held.size))
 
         def in_order(place: Any) -> str:

@@ -78,7 +78,7 @@ def _orthogonalised(a: Matrix) -> tuple[Matrix, Matrix]:
 
     both = jnp.concatenate([a, jnp.eye(count, dtype=a.dtype)]).T
     if pairs := list(itertools.combinations(range(count), 2)):
-        both = lax.fori_loop(0, SWEEPS, lambda _, both: lax.scan(rotate, both, np.array(pairs, "int32"))[0], both)
+        both = lax.fori_loop(0, SWEEPS, lambda _, both: lax.scan(rotate, both, jnp.array(pairs, "int32"))[0], both)
     return both.T[:-count], both.T[-count:]
 
 

@@ -20,7 +20,7 @@ INT = np.dtype("int32")
 
 def _result(equation: JaxprEqn, position: int = 0) -> tuple[Shape, np.dtype]:
     aval = equation.outvars[position].aval
-    return aval.shape, aval.dtype  # type: ignore[attr-defined]
+    return aval.shape, aval.dtype
 
 
 def _with(at: At, axis: int, index: Any) -> At:

@@ -100,7 +100,8 @@ def _is_worth_folding(equation: JaxprEqn, operands: list[Array]) -> bool:
 
 def _advance(writer: Writer, carried: list[Array], following: Sequence[Array]) -> None:
     """Give a loop's variables their next values, none of which may read one that has changed already."""
-    ready, changed = [], set()
+    ready = []
+    changed: set[Any] = set()
     for variable, value in zip(carried, following, strict=True):
         with writer.loops(value.shape) as at:
             entry, own = (value[at], variable[at]) if value.size else ("", "")
