@@ -17,6 +17,8 @@ nav:
       - choosing.md
       - extending.md
       - channels.md
+      - codes.md
+      - senders.md
       - links.md
       - learning.md
       - jax.md

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from conftest import RATE, SMALL, SQUARED, channels, gains, normals
+from conftest import RATE, SMALL, SQUARED, channels, compilations, gains, normals
 
 import doqjax as doq
 from doqjax.analysis.sizes import names_of
@@ -68,6 +68,14 @@ def test_folds_against_weighted_means_in_numpy():
         assert below == pytest.approx(level, abs=0.012)
     written = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert len(written["folds"]) == 2 and written["relative_loss_spread"] is None and "2 folds" in repr(report)
+
+
+def test_folds_share_the_programs_of_the_design_on_all_states():
+    study = Study(RATE, STATES, {}, None, None, 3, hold_out=False)
+    study.design(study.train, 2)
+    with compilations() as compiled:
+        study.design(study.train.rows(np.arange(1333)), 2)
+    assert not compiled
 
 
 def test_the_error_of_folds_covers_a_drift():

@@ -14,7 +14,8 @@ from doqjax.engine.devices import gather
 from doqjax.engine.states import States, as_states
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
-from doqjax.trees import Tree
+from doqjax.solvers.tuning import FEW_STATES
+from doqjax.trees import Tree, length
 
 ROW_BY_ROW = ("senders", "observations", "optima", "weights")
 """The options of `design` and `evaluate` that have a row for each state."""
@@ -37,6 +38,12 @@ class Sample(NamedTuple):
 
     def rows(self, rows: np.ndarray) -> "Sample":
         return Sample(*gather((self.states, self.options), rows))
+
+    def padded(self, count: int) -> "Sample":
+        """The same with copies of weight 0, up to `count` rows."""
+        rows, own = np.arange(count), length(self.states)
+        states, options = self.rows(rows % own)
+        return Sample(states, options | {"weights": options.get("weights", 1.0) * (rows < own)})
 
 
 class Study:
@@ -97,6 +104,13 @@ class Study:
         return (size,) * self.senders if self.senders and isinstance(size, int | np.integer) else size
 
     def design(self, sample: Sample, size: Any = None, **changes: Any) -> Quantizer:
+        # With few states, compiling is much of the work, so a fold's table takes the shapes of the one on all states.
+        if (
+            self.blocks
+            and isinstance(size, int)
+            and size <= length(sample.states) < length(self.train.states) <= FEW_STATES
+        ):
+            sample = sample.padded(length(self.train.states))
         return design(self.problem, sample.states, size, **self.options | sample.options | changes)
 
     def evaluate(self, quantizer: Quantizer, sample: Sample, **changes: Any) -> Report:
