@@ -78,7 +78,7 @@ def _regions(quick: bool, ax: Axes) -> Numbers:
 def _compression(quick: bool, rates: Axes, losses: Axes) -> Numbers:
     train, test = _draw(channels.exponential, quick, 2)
     sizes = [1, 2, 3, 4, 8, 14, 16] if quick else [*range(1, 17), 20, 24, 32]
-    numbers = {}
+    numbers: Numbers = {}
     for name, build in [("energy efficiency", problems.multiband_ee), ("sum-rate", problems.sum_rate)]:
         problem = build(2, noise=1.0, max_power=5.0)
         results = sweep(problem, train, sizes, test=test, objective="relative")
