@@ -116,7 +116,7 @@ def test_algorithm_1_with_a_learned_first_step():
     quantizer = doq.design(
         RATE, gains(SMALL), 3, objective="relative", init=[[4, 1], [1, 4], [2.5, 2.5]], method=method
     )
-    assert type(quantizer.encoder).__name__ == "Learned"
+    assert type(quantizer.encoder).__name__ == "Network"
     assert doq.evaluate(quantizer, gains(LARGE, seed=1)).relative_loss < 0.0075
 
 

@@ -186,13 +186,16 @@ class TeamRounds:
         """Of the ways to read complex views, the one whose nearest keys are worth most."""
         if not any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(seen)):
             return starting.with_networks(scene, draft, seen, 0, has_code)
-        best, stages = None, [plan.trial(_held(scene), has_code or plan.is_scarce(scene))]
+        best = None
         for choice in range(3):
             reading, start, readers = starting.with_networks(scene, draft, seen, choice, has_code)
-            bare = start._replace(networks=draft.networks, momenta=None)
-            tried = play(_held(scene), _first_state(bare), stages, self.scales).best
-            if best is None or tried.worth > best[1].worth:
-                best = reading, start._replace(tables=tried.tables, worth=tried.worth), readers
+            given = starting.tables_like_keys(reading, start)
+            stages = [plan.trial(_held(scene), has_code or bool(given))]
+            for tables in given or [start.tables]:
+                bare = start._replace(tables=tables, networks=draft.networks, momenta=None)
+                tried = play(_held(scene), _first_state(bare), stages, self.scales).best
+                if best is None or tried.worth > best[1].worth:
+                    best = reading, start._replace(tables=tried.tables, worth=tried.worth), readers
         assert best
         return best
 

@@ -77,7 +77,9 @@ def _refit_part(scene: Scene, draft: Draft, part: Array, refit: Refit, seed: Arr
         jumped, wins = index <= refit.swaps, (index == 0) | (value >= best)
         first = FIRST_STEP * len(gradient) / ascent.steepness(gradient)
         fresh = jnp.where(climb.rate > 0, climb.rate, jnp.where(ascent.steepness(gradient) > 1e-20, first, 0))
-        landed = ascent.Climb(*(jnp.where(wins, a, b) for a, b in zip((climb.trial, gradient), climb, strict=False)), gradient, fresh)
+        landed = ascent.Climb(
+            *(jnp.where(wins, a, b) for a, b in zip((climb.trial, gradient), climb, strict=False)), gradient, fresh
+        )
         climb = jax.tree.map(lambda a, b: jnp.where(jumped, a, b), landed, learned)
         trial = project(climb.point + climb.rate * climb.gradient + jnp.where(jumped, 0, momentum))
         best = jnp.where(jnp.where(jumped, wins, gain >= 0), value, best)

@@ -10,7 +10,7 @@ import numpy as np
 from doqjax.engine.hardware import count
 from doqjax.methods import Alternating
 from doqjax.teams.book import LONG
-from doqjax.teams.scene import LISTED, SAMPLED, Scene
+from doqjax.teams.scene import BATCH, LISTED, SAMPLED, Scene
 from doqjax.teams.turns import Stage
 from doqjax.teams.views import CATEGORIES
 from doqjax.trees import working_dtype
@@ -44,7 +44,7 @@ def _stage(
         "movement": -1,
         "patience": 4,
     }
-    flags = {"moves_code": True, "tightens": False}
+    flags = {"refits": True, "moves_code": True, "tightens": False}
     return Stage(
         turns=count(turns),
         blocks=count(np.clip(round(min(states / work.width, work.blocks)), 1, None)),
@@ -60,12 +60,11 @@ def _sample(scene: Scene) -> int:
     return max(SAMPLE, SAMPLE_PER_ENTRY * scene.book.length)
 
 
-def is_scarce(scene: Scene) -> bool:
-    """Whether long entries have too few states each to be fitted freely, so that they should follow the keys."""
-    book, work = scene.book, scene.work
-    can_follow = not book.is_joint and set(scene.kinds) == {"network"} and book.is_differentiable(work.model)
-    numbers = book.unit.shape[1]
-    return can_follow and numbers > LONG and work.weights.size < STATES_PER_NUMBER * numbers * book.length
+def follows_keys(scene: Scene) -> bool:
+    """Whether each sender's entries are long, and as long as the complex view that its keys match."""
+    book, numbers = scene.book, scene.book.unit.shape[1]
+    waves = [inputs and inputs.waves for inputs in scene.inputs]
+    return not book.is_joint and numbers > LONG and all(own is not None and own.shape[-1] == numbers for own in waves)
 
 
 def trial(scene: Scene, has_code: bool) -> Stage:
@@ -84,8 +83,13 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
         return [first, stage(method.max_steps, training=200, begin=0.9, movement=method.tolerance, patience=1)]
 
-    if is_scarce(scene) and not limited:  # The first round keeps the start, in case training only adds noise.
-        return [stage(1, moves_code=False), stage(1, training=steps, begin=0.5, moves_code=False)]
+    if (
+        follows_keys(scene)
+        and not limited
+        and work.weights.size < STATES_PER_NUMBER * scene.book.candidates.shape[-1] * scene.book.length
+    ):
+        # One pass of soft steps fits no noise. The first round keeps the start, in case it is better.
+        return [stage(1, refits=False), stage(1, training=work.weights.size / BATCH, begin=0.5, refits=False)]
 
     stages = [stage(1, training=steps / 8, begin=0, end=0.1, moves_code=False)] * has_code
     if "bins" in scene.kinds:

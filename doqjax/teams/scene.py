@@ -28,6 +28,8 @@ PerIndex = Float[Array, "senders indices"]
 PerLimit = Float[Array, "limits senders indices"]
 """A limit on a mean has the same number in all its entries."""
 
+BATCH = 256
+"""States in a step of the networks."""
 LISTED, SAMPLED = 64, 8
 """Up to LISTED outcomes of the links are summed exactly. Of more, SAMPLED are drawn for each state."""
 

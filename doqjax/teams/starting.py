@@ -13,6 +13,7 @@ from doqjax.solvers.cells import assign_all
 from doqjax.solvers.working_set import WorkingSet, in_blocks
 from doqjax.task import Task
 from doqjax.teams import plan, prices
+from doqjax.teams.book import Book, Tables
 from doqjax.teams.scene import Draft, Scene
 from doqjax.teams.views import Bins
 from doqjax.trees import Tree, readable, replace, working_dtype
@@ -76,9 +77,22 @@ def with_networks(
         networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
         bins[:, at] = network.all_cells(networks[at], inputs[at])
     scene, draft = replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks))
-    if plan.is_scarce(scene):
-        draft = draft._replace(tables=training.tables_from_keys(scene, draft))
     return scene, draft._replace(momenta=training.first_momenta(draft.networks, draft.tables)), readers
+
+
+def tables_like_keys(scene: Scene, draft: Draft) -> list[Tables]:
+    """Where long entries have the shape of their senders' keys, as beams do: the keys, and their conjugates.
+
+    A key is a mean over its cell, and so has far less noise than an entry that is fitted to the same states.
+    """
+    if not plan.follows_keys(scene):
+        return []
+    keys = np.stack([np.resize(own["keys"], draft.tables.shape[1:]) for own in draft.networks])
+    signs = np.repeat(np.array([1, -1], keys.dtype), keys.shape[-1] // 2)
+    return [_project(scene.book, scene.work.model, tables) for tables in (keys, keys * signs)]
+
+
+_project = compiled(Book.project)
 
 
 def lloyd_labels(view: Tree, bins: Bins, weights: np.ndarray, size: int, width: int) -> np.ndarray:

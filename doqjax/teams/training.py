@@ -9,26 +9,22 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from doqjax.engine.hardware import Count, compiled, repeat
+from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.scoring import pick
 from doqjax.engine.slopes import finite
 from doqjax.solvers import noise
 from doqjax.solvers.soft import decision_adam
 from doqjax.teams import network
 from doqjax.teams.book import Tables
-from doqjax.teams.scene import Draft, Scene, cells_of
+from doqjax.teams.scene import BATCH, Draft, Scene, cells_of
 from doqjax.trees import Scalar, Tree, replace
 
-BATCH = 256
-"""States in a step."""
 ALL, LIKELIEST = 16, 4
 """A step scores every index of a sender who has up to ALL, and otherwise the LIKELIEST."""
 RATE, CODE_RATE, LAST_RATE = 0.03, 0.06, 0.02
 """The first step of a weight and of an entry's coordinate, and the share of it that is left at the end."""
 HEAT = 1.0
 """The first reward for a choice's entropy, as a share of the lead of a state's best index over its next."""
-MAP_STEPS, MAP_RATE = 600, 0.05
-"""For the map from keys to entries."""
 
 _NETWORKS, _CODE = optax.scale_by_adam(b2=0.99), decision_adam(1.0, 0.9, 0.99)
 
@@ -50,34 +46,6 @@ def _batch(scene: Scene, seed: Array) -> tuple[Array, Callable[[Tree, int], Tree
     batch = min(BATCH, width)
     index, first = (noise.bits(seed, (2,)) % np.array([blocks, width - batch + 1], np.uint32)).astype(int)
     return index, lambda tree, axis: jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, batch, axis), tree)
-
-
-@compiled
-def tables_from_keys(scene: Scene, draft: Draft) -> Tables:
-    """Entries that are one linear map of their senders' keys.
-
-    A long entry that is fitted to its own cell's few states mostly fits their noise. The map learns from all.
-    """
-    (_, rows, dimension), model, scene = draft.tables.shape, scene.work.model, replace(scene, slopes=True)
-    keys = [jnp.pad(own["keys"], [(0, rows - len(own["keys"])), (1, 0)], constant_values=1) for own in draft.networks]
-
-    def tables(maps: list[Array]) -> Tables:
-        return scene.book.project(model, jnp.stack([k @ m / len(m) ** 0.5 for k, m in zip(keys, maps, strict=True)]))
-
-    def worth(maps: list[Array], seed: Array) -> Array:
-        index, cut = _batch(scene, seed)
-        (block, weights), sent = cut(scene.work.block(index), -1), cut(cells_of(draft, index), -1)
-        return scene.values(tables(maps), scene.arrivals(sent[:, None], seed), block)[0, 0] @ weights
-
-    def step(index: Array, carry: tuple[list[Array], Tree]) -> tuple[list[Array], Tree]:
-        slopes = jax.tree.map(finite, jax.grad(worth)(carry[0], noise.mix(scene.work.seed, index)))
-        updates, momenta = _NETWORKS.update(slopes, carry[1])
-        rate = MAP_RATE * (1 - index / MAP_STEPS)
-        return [old + rate * update for old, update in zip(carry[0], updates, strict=True)], momenta
-
-    seeds = noise.mix(scene.work.seed, jnp.arange(len(keys)))
-    maps = [0.1 * noise.logistic(seed, (own.shape[1], dimension)) for own, seed in zip(keys, seeds, strict=True)]
-    return tables(lax.fori_loop(0, MAP_STEPS, step, (maps, _NETWORKS.init(maps)))[0])
 
 
 def _soft_worth(params: tuple[Tree, Tables], scene: Scene, draft: Draft, heat: Scalar, seed: Array) -> Array:

@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     end: Scalar
     shakes: Scalar  # 0 goes on from the last draft, 1 shakes the best one's cells, and 2 draws new cells.
     moves_code: Scalar
+    refits: Scalar  # Whether the code is also fitted to hard cells, and not only trained with the networks.
     tightens: Scalar  # No price falls, and the stage ends as soon as the limits are met.
     gain: Scalar  # A round that changes the merit by less than this share of the loss is idle.
     movement: Scalar  # So is one in which the decisions' squared movements sum to no more than this.
@@ -93,8 +94,9 @@ def _round(scene: Scene, state: State, stage: Stage, stages: Scalar, scales: Arr
                 1, lambda _, old: measure(scene, old, first, stage.blocks), draft, lambda *_: is_new | (index > 0)
             )
             draft = where(is_new, draft, prices.refit_prices(scene, draft, scales, ~stage.tightens))
-        swaps = stage.moves_code & (is_new | scene.book.is_finite | (~shakes & (index == 0) & (state.tries % 8 == 7)))
-        steps = stage.moves_code * jnp.where(is_new, FIRST_STEPS, STEPS)
+        refits = stage.moves_code & stage.refits
+        swaps = refits & (is_new | scene.book.is_finite | (~shakes & (index == 0) & (state.tries % 8 == 7)))
+        steps = refits * jnp.where(is_new, FIRST_STEPS, STEPS)
         refit = Refit(first, stage.blocks, swaps.astype(int), steps, FIRST_STEPS + 1, stage.tries)
         draft = refit_code(scene, draft, refit, noise.mix(seed, index, 1))
         return _refit_encoders(scene, draft, stage, state.tries, first, noise.mix(seed, index, 2))
