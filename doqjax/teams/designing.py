@@ -167,7 +167,7 @@ class TeamRounds:
         draft = starting.first_draft(scene, self.bins, width, self.scales)
         has_code = self.alone and not one_by_one and (kinds != ("bins",) or task.start is not None)
         if has_code:
-            central = starting.with_central_code(task, draft)
+            central = starting.with_central_code(task, draft, kinds == ("search",))
             draft = central._replace(bins=draft.bins) if kinds == ("bins",) else central
         if kinds == ("search",):
             draft = draft._replace(networks=(draft.shares[0],))

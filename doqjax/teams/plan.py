@@ -23,6 +23,8 @@ STATES_PER_NUMBER = 4
 """With fewer states for each of its numbers, a table fits their noise."""
 SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
+MOST_STARTS, BIN_COST = 512, 256
+"""A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
 TRAINING, LONG_TRAINING = 2000, 8000
 """Steps for networks that read a few numbers, and for those that read 64 or more."""
 MOST_TRAINING = 2**18
@@ -77,7 +79,9 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
     learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
     read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
-    steps = min(np.clip(LONG_TRAINING * read / 64, TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
+    steps = min(np.clip(LONG_TRAINING * read / 64, MOST_STARTS, BIN_COST = 512, 256
+"""A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
+TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
     steps = min(steps * effort, getattr(method, "max_steps", None) or np.inf)
     if isinstance(method, Alternating):
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
@@ -97,8 +101,8 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
         outcomes = 1 if scene.links is None else math.prod(scene.sizes) if math.prod(scene.sizes) <= LISTED else SAMPLED
         scores = sum(scene.sizes) + 6 * len(scene.book.unit) * outcomes
         cost = (TURNS * min(sample, work.weights.size) * scores + work.weights.size * outcomes) * work.model.effort
-        cost *= 1 + len(scene.costs)
-        starts = np.clip(SEARCH / cost / (1000 if work.model.traits.black_box else 1), 4, 64) * effort
+        cost = cost * (1 + len(scene.costs)) + TURNS * BIN_COST * np.minimum(scene.used, CATEGORIES).sum()
+        starts = np.clip(SEARCH / cost / (1000 if work.model.traits.black_box else 1), 4, MOST_STARTS) * effort
         stages += [stage(1, 4 * TURNS if limited else TURNS, sample, shakes=2)]
         if not learns:
             stages += [stage(starts / 2, TURNS, sample, shakes=2, patience=np.inf)]

@@ -7,11 +7,12 @@ import numpy as np
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.layout import Layout
+from doqjax.engine.scoring import PerSlot, Rows
 from doqjax.methods import Alternating
 from doqjax.solvers import driver, noise
-from doqjax.solvers.cells import assign_all
+from doqjax.solvers.cells import AllCells, assign_all, tolls_of
 from doqjax.solvers.working_set import WorkingSet, in_blocks
-from doqjax.task import Task
+from doqjax.task import TableRounds, Task
 from doqjax.teams import plan, prices
 from doqjax.teams.book import Book, Tables
 from doqjax.teams.scene import Draft, Scene
@@ -47,18 +48,30 @@ def first_draft(scene: Scene, bins: list[Bins | None], width: int, scales: Any) 
     )
 
 
-def with_central_code(task: Task, draft: Draft) -> Draft:
-    """For one sender: the decisions and the cells that would be best without limits, and with the state in view."""
-    work = replace(task.work, objective=replace(task.work.objective, limits=()))
-    method = task.method
-    state = method.init(work, task.start) if isinstance(method, Alternating) else driver.solve(method, work, task.start)
-    decisions = readable(state.best.decisions)
-    return draft._replace(tables=decisions[None, : task.size], bins=readable(_best_cells(work, decisions))[:, None])
+def with_central_code(task: Task, draft: Draft, sees_state: bool) -> Draft:
+    """For one sender: the decisions and the cells that would be best with the state in view.
+
+    One who does see it also starts from the prices that would meet its limits on average.
+    """
+    work, method = task.work, task.method
+    if sees_state:
+        table: Any = TableRounds(task)
+        state = table.method.finish(work, driver.run(table.update, table.init(), work))
+        found = readable(state.prices)[:, None, None]
+        draft = draft._replace(prices=np.where(found > 0, found, draft.prices), strides=draft.strides / 8)
+        work = work.at(readable(state.prices))
+    else:
+        work = replace(work, objective=replace(work.objective, limits=()))
+        state = (
+            method.init(work, task.start) if isinstance(method, Alternating) else driver.solve(method, work, task.start)
+        )
+    cells = readable(_best_cells(work, state.best.decisions, state.best.shares))
+    return draft._replace(tables=readable(state.best.decisions)[None, : task.size], bins=cells[:, None])
 
 
 @compiled
-def _best_cells(work: WorkingSet, decisions: Any) -> Any:
-    return assign_all(work, decisions, jax.numpy.where(work.in_use, 0, np.nan))
+def _best_cells(work: WorkingSet, decisions: Rows, shares: PerSlot) -> AllCells:
+    return assign_all(work, decisions, tolls_of(work, shares))
 
 
 def with_networks(
