@@ -79,9 +79,7 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
     learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
     read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
-    steps = min(np.clip(LONG_TRAINING * read / 64, MOST_STARTS, BIN_COST = 512, 256
-"""A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
-TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
+    steps = min(np.clip(LONG_TRAINING * read / 64, TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
     steps = min(steps * effort, getattr(method, "max_steps", None) or np.inf)
     if isinstance(method, Alternating):
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
