@@ -111,7 +111,10 @@ def _draw(options: Namespace, draw: Callable[[Any], Any]) -> None:
         from matplotlib.figure import Figure
 
         figure = Figure((5.5, 4), layout="constrained")
-        draw(figure.add_subplot())
+        draw(ax := figure.add_subplot())
+        figure.draw_without_rendering()
+        if (legend := ax.get_legend()) and (box := legend.get_window_extent()).x0 >= ax.bbox.x1:
+            figure.set_figwidth(figure.get_figwidth() + box.width / figure.dpi)  # The axes keep their width.
         with replacing(options.plot) as file:
             figure.savefig(file, format=Path(options.plot).suffix[1:], dpi=150)
 
