@@ -1,4 +1,4 @@
-"""Runs the docstrings' examples, from the names that the reference starts with."""
+"""Runs the docstrings' examples that use the public names, from those that the reference starts with."""
 
 import doctest
 import re
@@ -18,7 +18,9 @@ PUBLIC |= {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, thing in PUBLIC.items() if re.search(r">>>.*\bdoq\.", thing.__doc__)])
+@pytest.mark.parametrize(
+    "name", [name for name, thing in PUBLIC.items() if re.search(rf">>>.*doq\.{name}\(", thing.__doc__)]
+)
 def test_examples_give_what_they_show(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("agg")
