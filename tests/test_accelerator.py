@@ -33,6 +33,8 @@ def calls(monkeypatch):
 def open_loops(calls):
     """The loops of unknown length, and the branches, in the programs that ran."""
     programs = {program: leaves for program, leaves in calls if not any(isinstance(x, jax.core.Tracer) for x in leaves)}
+    # The check in float64 runs on the host's CPU.
+    programs = {program: leaves for program, leaves in programs.items() if program.__name__ != "_scores"}
     lines = [
         line for program, leaves in programs.items() for line in program.lower(*leaves).compile().as_text().splitlines()
     ]

@@ -1,6 +1,7 @@
 """Reads and maps arrays of states that may be split over devices."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,16 +27,20 @@ def is_resident(array: Any) -> bool:
 def gather(tree: Tree, rows: Any) -> Tree:
     """Some rows of each array. Of a split array only those rows leave their devices."""
 
-    def pick(leaf: Any) -> Any:
-        if is_resident(leaf) or not is_concrete(rows):
-            picked = _gather(leaf, rows)
+    leaves, structure = jax.tree.flatten(tree)
+    resident = [is_resident(leaf) or not is_concrete(rows) for leaf in leaves]
+    there = iter(_gather(list(itertools.compress(leaves, resident)), rows) if any(resident) else ())
+
+    def pick(leaf: Any, is_there: bool) -> Any:
+        if is_there:
+            picked = next(there)
             return readable(picked) if is_concrete(picked) and len(picked.devices()) > 1 else picked
         leaf = np.asarray(leaf)
         if not leaf.flags.c_contiguous:
             return leaf[rows]
         return leaf.take(rows, 0, _aligned((*np.shape(rows), *leaf.shape[1:]), leaf.dtype), mode="clip")
 
-    return jax.tree.map(pick, tree)
+    return jax.tree.unflatten(structure, map(pick, leaves, resident))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -45,8 +50,8 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 @compiled
-def _gather(array: Array, rows: Array) -> Array:
-    return everywhere(array, rows)
+def _gather(arrays: list[Array], rows: Array) -> list[Array]:
+    return [everywhere(array, rows) for array in arrays]
 
 
 def everywhere(array: Array, rows: Array) -> Array:

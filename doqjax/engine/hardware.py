@@ -70,15 +70,15 @@ def compiled(function: F) -> F:
     @functools.wraps(function)
     def call(*args: Tree, **settings: Any) -> Any:
         leaves, structure = jax.tree.flatten(args)
-        types = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
+        shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
         path = (platform(), hardware(), _is_outermost())
-        return _program(function, structure, tuple(settings.items()), types, path)(*leaves)
+        return _program(function, structure, tuple(settings.items()), shapes, path)(*leaves)
 
     return cast(F, call)
 
 
 @functools.lru_cache(KEPT_PROGRAMS)
-def _program(function: Callable[..., Any], structure: Any, settings: Any, types: Any, path: Any) -> Any:
+def _program(function: Callable[..., Any], structure: Any, settings: Any, shapes: Any, path: Any) -> Any:
     """JAX frees a program together with the function that it came from, so each gets a function of its own."""
 
     def run(*leaves: Any) -> Any:
