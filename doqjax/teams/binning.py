@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
@@ -111,6 +110,6 @@ def shaken(scene: Scene, labels: Int[Array, "senders bins"], afresh: Scalar, see
 
     style, *picks = noise.uniform(seed, (3,))
     seeds = noise.mix(seed, 1 + jnp.arange(senders))
-    new = jax.vmap(one)(labels, np.array(scene.sizes), scene.used, scene.ordered, seeds)
-    chosen = (jnp.stack(picks)[:, None] * senders).astype(int) == np.arange(senders)
+    new = jax.vmap(one)(labels, jnp.array(scene.sizes), scene.used, scene.ordered, seeds)
+    chosen = (jnp.stack(picks)[:, None] * senders).astype(int) == jnp.arange(senders)
     return jnp.where((afresh | chosen.any(0))[:, None], new, labels)

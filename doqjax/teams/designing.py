@@ -49,7 +49,7 @@ CENTRAL_WIDTH = 16
 def _code_for(size: Any, bits: Any, senders: int | None, states: int) -> Any:
     """A tuple of sizes or one of `codes`. `senders` is None where there is one sender, with observations."""
     if bits is not None:
-        each = list(bits) if isinstance(bits, list | tuple) and senders else [bits] * (senders or 1)
+        each: Any = list(bits) if isinstance(bits, list | tuple) and senders else [bits] * (senders or 1)
         if max(check_count("bits", own) for own in each) > MAX_BITS:
             raise ValueError(f"a sender who does not see the state sends at most {MAX_BITS} bits, got {bits}")
         size = tuple(2**own for own in each)
@@ -133,7 +133,7 @@ class TeamRounds:
         if getattr(method, "working_set", 0) is None:
             limited = options.get("constraint") is not None or options.get("max_entropy") is not None
             wanted = min(2**20, max(plan.STATES * (1 + limited), plan.STATES_PER_ENTRY * rows))
-            method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)  # type: ignore[type-var]
+            method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)
         link = options.get("link")
         self.links = as_links(link if self.is_team else [link], sizes)
         matrices = getattr(self.links, "matrices", None)

@@ -13,7 +13,7 @@ from doqjax.engine.slopes import finite
 from doqjax.solvers import ascent, noise
 from doqjax.solvers.ascent import Columns, Each
 from doqjax.teams.scene import Draft, Scene, cells_of
-from doqjax.trees import Scalar, replace
+from doqjax.trees import Scalar, replace, where
 
 CANDIDATES = 16
 """The entries that are tried at once in every cell."""
@@ -66,7 +66,7 @@ def _refit_part(scene: Scene, draft: Draft, part: Array, refit: Refit, seed: Arr
         return totals[:, 0] / mass, finite(gradient) / mass
 
     def step(index: Array, carry: tuple[ascent.Climb, Each]) -> tuple[ascent.Climb, Each]:
-        """Step 0 measures the entries, or the candidates if there are any. The entries then come next."""
+        """Step 0 measures the candidates, if there are any, and the next step the present entries."""
         climb, best = carry
         value, gradient = means(climb.trial, climbs)
         sloped = ascent.dot(climb.gradient + gradient, climb.trial - climb.point) / 2
@@ -77,10 +77,9 @@ def _refit_part(scene: Scene, draft: Draft, part: Array, refit: Refit, seed: Arr
         jumped, wins = index <= refit.swaps, (index == 0) | (value >= best)
         first = FIRST_STEP * len(gradient) / ascent.steepness(gradient)
         fresh = jnp.where(climb.rate > 0, climb.rate, jnp.where(ascent.steepness(gradient) > 1e-20, first, 0))
-        landed = ascent.Climb(
-            *(jnp.where(wins, a, b) for a, b in zip((climb.trial, gradient), climb, strict=False)), gradient, fresh
-        )
-        climb = jax.tree.map(lambda a, b: jnp.where(jumped, a, b), landed, learned)
+        point, slope = where(wins, (climb.trial, gradient), (climb.point, climb.gradient))
+        landed = ascent.Climb(point, slope, point, fresh)
+        climb = where(jumped, landed, learned)
         trial = project(climb.point + climb.rate * climb.gradient + jnp.where(jumped, 0, momentum))
         best = jnp.where(jnp.where(jumped, wins, gain >= 0), value, best)
         return climb._replace(trial=jnp.where(index < refit.swaps, start.T, trial)), best

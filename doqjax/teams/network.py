@@ -19,7 +19,6 @@ from doqjax.engine.model import Model
 from doqjax.engine.scoring import Cells, cell_sums, pick, states_first
 from doqjax.neural.modules import Scaling, flatten
 from doqjax.solvers import noise
-from doqjax.spaces import power
 from doqjax.trees import Scalar, Tree, array_library, length, pytree, static, working_dtype
 
 READINGS = ("plain", "phase", "direction")
@@ -55,9 +54,9 @@ class Reader:
     @staticmethod
     def fit(views: Tree, reading: str) -> "Reader":
         views = jax.tree.map(lambda leaf: leaf[: 2**14], views)
-        level = 1.0 if reading == "plain" else np.sqrt(power(np.asarray(_wave(views), complex)).mean()) or 1.0
+        level = 1.0 if reading == "plain" else np.sqrt((abs(np.asarray(_wave(views), complex)) ** 2).mean()) or 1.0
         level = np.asarray(level, working_dtype())
-        return Reader(Scaling.fit(_unscaled(views, level, reading).numbers), level, reading)
+        return Reader(Scaling.fit(np.asarray(_unscaled(views, level, reading).numbers)), level, reading)
 
     def __call__(self, views: Tree) -> Inputs:
         numbers, waves = _unscaled(views, self.level, self.reading)

@@ -67,7 +67,7 @@ def _encoder(description: dict[str, Any], arrays: dict[str, Tree], size: int, mo
     indices, count = arrays["indices"], len(arrays["categories"]) if kind == "lookup" else len(arrays["thresholds"]) + 1
     if indices.shape != (count,) or not np.isin(indices, np.arange(size)).all():
         raise ValueError(f"an encoder needs {count} indices below {size}")
-    return {"thresholds": Thresholds, "lookup": Lookup}[kind](**arrays)
+    return Lookup(**arrays) if kind == "lookup" else Thresholds(**arrays)
 
 
 def _with_costs(limits: tuple[Any, ...], problem: Problem | None, state: Layout | None, cost: Any) -> tuple[Any, ...]:
@@ -119,7 +119,7 @@ def restore(
         if isinstance(encoder, Priced):
             own = _with_costs(encoder.objective.limits, problem, state, cost)
             encoder = replace(encoder, objective=replace(encoder.objective, limits=own))
-        code = Quantizer(problem, decisions).code
+        code: Any = Quantizer(problem, decisions).code
         return Sender(
             problem, code, encoder, as_link(link, len(code)), traced=None, priced=limits, state=state, **common
         )

@@ -32,12 +32,11 @@ def first_draft(scene: Scene, bins: list[Bins | None], width: int, scales: Any) 
         for own, size in zip(bins, scene.sizes, strict=True)
     ]
     of_states = [np.zeros(work.weights.size) if own is None else own.of_states for own in bins]
-    per_limit = np.ones((len(work.objective.limits), *scene.valid.shape), real)
+    per_limit: Any = np.ones((len(work.objective.limits), *scene.valid.shape), real)
+    rates, places = np.zeros(tables.shape[:2], real), np.stack(in_blocks(of_states, work.weights.shape), 1)
+    arrays: tuple[Any, Any, Any, Any] = tables, rates, places.astype(whole), np.array(labels, whole)
     return Draft(
-        tables,
-        np.zeros(tables.shape[:2], real),
-        np.stack(in_blocks(of_states, work.weights.shape), 1).astype(whole),
-        np.array(labels, whole),
+        *arrays,
         networks=(None,) * len(bins),
         momenta=None,
         prices=per_limit * prices.FIRST / (scales * len(bins)),
@@ -57,8 +56,9 @@ def with_central_code(task: Task, draft: Draft, sees_state: bool) -> Draft:
     if sees_state:
         table: Any = TableRounds(task)
         state = table.method.finish(work, driver.run(table.update, table.init(), work))
-        found = readable(state.prices)[:, None, None]
-        draft = draft._replace(prices=np.where(found > 0, found, draft.prices), strides=draft.strides / 8)
+        found: Any = readable(state.prices)[:, None, None]
+        found = np.where(found > 0, found, draft.prices)
+        draft = draft._replace(prices=found, strides=draft.strides / 8)
         work = work.at(readable(state.prices))
     else:
         work = replace(work, objective=replace(work.objective, limits=()))
@@ -81,7 +81,8 @@ def with_networks(
     from doqjax.teams import network, training  # flax is slow to import.
 
     readers: list[Any] = [None] * len(views)
-    inputs, networks, bins = list(readers), list(readers), np.array(draft.bins)
+    inputs, networks = list(readers), list(readers)
+    bins: Any = np.array(draft.bins)
     for at in (at for at, kind in enumerate(scene.kinds) if kind == "network"):
         readings = network.readings_of(views[at])
         readers[at] = network.Reader.fit(views[at], readings[min(choice, len(readings) - 1)])
@@ -100,7 +101,7 @@ def tables_like_keys(scene: Scene, draft: Draft) -> list[Tables]:
     """
     if not plan.follows_keys(scene):
         return []
-    keys = np.stack([np.resize(own["keys"], draft.tables.shape[1:]) for own in draft.networks])
+    keys: Any = np.stack([np.resize(own["keys"], draft.tables.shape[1:]) for own in draft.networks])
     signs = np.repeat(np.array([1, -1], keys.dtype), keys.shape[-1] // 2)
     return [_project(scene.book, scene.work.model, tables) for tables in (keys, keys * signs)]
 

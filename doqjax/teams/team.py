@@ -54,7 +54,7 @@ class Joint:
     sizes: tuple[int, ...] = static()
 
     def spread(self, cells: Int[Array, "senders states"]) -> Tree:
-        return self.table.spread(sum(own * math.prod(self.sizes[at + 1 :]) for at, own in enumerate(cells)))
+        return self.table.spread(sum(own * math.prod(self.sizes[at + 1 :]) for at, own in enumerate(cells)))  # type: ignore[arg-type]
 
     @property
     def layout(self) -> Layout:

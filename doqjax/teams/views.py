@@ -38,14 +38,14 @@ def checked(source: States, view: Tree, name: str) -> States:
 
 class Bins(NamedTuple):
     of_states: np.ndarray
-    marks: np.ndarray  # The edges between the bins of one number, or a row for each category.
+    marks: Any  # The edges between the bins of one number, or a row for each category.
     ordered: bool
 
     @property
     def used(self) -> int:
         return len(self.marks) + (self.marks.ndim == 1)
 
-    def encoder(self, labels: np.ndarray) -> Encoder:
+    def encoder(self, labels: Any) -> Encoder:
         labels = labels[: self.used]
         if self.marks.ndim > 1:
             return Lookup(self.marks, labels)
