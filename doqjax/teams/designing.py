@@ -138,9 +138,8 @@ class TeamRounds:
         self.links = as_links(link if self.is_team else [link], sizes)
         matrices = getattr(self.links, "matrices", None)
         link = matrices[0] if self.alone and matrices is not None else None
-        self.task = task = Task(
-            problem, states, rows if self.alone else 1, **options | {"method": method, "link": link}
-        )
+        options = dict(options, method=method, link=link)
+        self.task = task = Task(problem, states, rows if self.alone else 1, **options)
         work, model = task.work, task.model
         if model.factors:  # What is prepared for matrix products does not serve a state's own decision.
             blocks = jax.tree.map(lambda leaf: np.moveaxis(readable(leaf), 1, -1), task.sample(task.source))
@@ -240,7 +239,7 @@ class TeamRounds:
         )
         stands_in = objective.kind != "mean" and work.search.anchors is not None and model.optimum_is != "value"
         anchors = model.decision.unravel(work.search.anchors) if stands_in else None
-        encoder = PricedByIndex(objective, np.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
+        encoder = PricedByIndex(objective, jnp.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
         return encoder.with_tables(model, Table(self._decisions(draft)))
 
     def _decisions(self, draft: Draft) -> Tree:
@@ -249,7 +248,8 @@ class TeamRounds:
     def _in_order(self, draft: Draft) -> Draft:
         """The same team, with indices that rise with the views. A noisy link has chosen its own order."""
         book = self.scene.book
-        labels, tables, prices, shares = map(np.array, (draft.labels, draft.tables, draft.prices, draft.shares))
+        copies: Any = map(np.array, (draft.labels, draft.tables, draft.prices, draft.shares))
+        labels, tables, prices, shares = copies
         for at, (bins, size) in enumerate(zip(self.bins, self.sizes, strict=True)):
             if bins and self.scene.links is None:
                 order = np.array(list(dict.fromkeys([*labels[at, : bins.used].tolist(), *range(size)])))
@@ -276,13 +276,19 @@ class TeamRounds:
         history = self.scene.work.objective.in_own_units(model.traits.log, state.history[: state.round])
         inputs = self.seen[0].layout if self.seen else model.state
         inputs = inputs if self.one_view else Layout.of(tuple(each.layout.tree for each in self.seen))
-        common = {"info": Info(state.converged, state.steps, history), "traced": model, "inputs": inputs}
+        common: dict[str, Any] = {
+            "info": Info(state.converged, state.steps, history),
+            "traced": model,
+            "inputs": inputs,
+        }
         common |= {"observes": self.observes, "priced": limits, "state": model.state}
         if self.structure is None:
             central = joint_central(task.problem, self._decisions(draft), model, model.state)
             if not self.is_team:
                 # A cost that ignores the state becomes a table, which a file can hold.
-                priced = Priced(replace(task.objective, limits=limits), 0, None).with_tables(task.model, central.code)
+                priced = Priced(replace(task.objective, limits=limits), jnp.zeros(self.sizes), None).with_tables(
+                    task.model, central.code
+                )
                 common["priced"] = priced.objective.limits
                 return Sender(task.problem, central.code, encoders[0], task.objective.link, **common)
             code: Any = Joint(Table(central.decisions), self.sizes)
@@ -304,7 +310,8 @@ def _held(scene: Scene) -> Scene:
 
 def _first_state(draft: Draft) -> State:
     zero, no = np.zeros((), working_dtype(int)), np.zeros((), bool)
-    return State(draft, draft, zero, zero, zero, zero, zero, no, no, np.full(HISTORY, np.nan, working_dtype()))
+    history: Any = np.full(HISTORY, np.nan, working_dtype())
+    return State(draft, draft, zero, zero, zero, zero, zero, no, no, history)
 
 
 def one_by_one(problem: Problem, states: Tree, size: Any = None, **options: Any) -> Quantizer:

@@ -92,16 +92,16 @@ class Team(InParts):
 
     @property
     def senders(self) -> list[Sender]:
+        return self._senders(None if isinstance(self.code, Joint) else self.parts)
+
+    def _senders(self, tables: list[Tree] | None = None) -> list[Sender]:
+        """Without tables of their own, the senders' decisions are their indices."""
         assert self.inputs
         views = [self.inputs.tree] * len(self.sizes) if self.encoder.one_view else self.inputs.tree
-        own = (
-            [np.arange(size, dtype=working_dtype()) for size in self.sizes]
-            if isinstance(self.code, Joint)
-            else self.parts
-        )
+        tables = tables or [np.arange(size, dtype=working_dtype()) for size in self.sizes]
         return [
             Sender(None, Table(table), encoder, Perfect(), None, None, Layout.of(view), True)
-            for table, encoder, view in zip(own, self.encoder.encoders, views, strict=True)
+            for table, encoder, view in zip(tables, self.encoder.encoders, views, strict=True)
         ]
 
     @property
@@ -123,7 +123,7 @@ class Team(InParts):
 
     def _for_each(self, function: Callable[[Sender, Tree], Any], views: Any) -> list[Any]:
         views, results = [views] * len(self.sizes) if self.encoder.one_view else listed(views, len(self.sizes)), []
-        for at, (sender, view) in enumerate(zip(self.senders, views, strict=True)):
+        for at, (sender, view) in enumerate(zip(self._senders(), views, strict=True)):
             try:
                 results.append(function(sender, view))
             except ValueError as error:
