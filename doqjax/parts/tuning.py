@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from doqjax.engine.model import Model
+from doqjax.engine.scoring import padded
 from doqjax.parts.structure import Structure
 
 TABLE_BITS = 10
@@ -17,8 +18,8 @@ STATES_PER_ENTRY = 16
 """With fewer states than this for each entry of all the tables, smaller parts do better on unseen states."""
 FEWEST_STATES_PER_ENTRY = 2
 """With fewer than this, the tables would only hold copies of the states."""
-BATCH = 240
-"""States in a step: about one for each entry, and an odd number of cache lines."""
+BATCH = 256
+"""States in a step: about one for each entry."""
 ROUNDS = 16
 """Training reports its progress, and measures the entries' bends anew, so many times."""
 VISITS = 2048
@@ -32,10 +33,14 @@ A decision of 512 numbers then trains in about a minute and a half on one core, 
 """
 SHARING = 8
 """So many parts share that work. A longer code gets more in proportion."""
-WIDTHS = {"slopes": (8, 32), "alone": (2, 8), "utility": (2, 8)}
+PLACES = 128
+"""The places in all the parts of a search in training, beyond which it narrows."""
+WIDTHS = {"slopes": (8, 48), "alone": (2, 8), "utility": (2, 8)}
 """The widest search in training and in use. Slopes make places cheap, and a second sweep does the work of many."""
 NUMBERS_PER_BIT = 2
 """With more numbers than this in a decision for each bit, slices are too coarse to rival a sum."""
+MOST_BITS_PER_NUMBER = 32
+"""With more, a sum is as exact as the numbers are."""
 BLACK_BOX_COST = 1000
 """A call of Python code, in the same units."""
 
@@ -63,14 +68,19 @@ def sum_sizes(bits: int, states: int, smooth: bool) -> tuple[int, ...]:
 def slice_sizes(bits: int, model: Model) -> tuple[int, ...] | None:
     """Parts for a decision that falls apart by itself: for each of its entries, if there are bits enough."""
     entries = sum(leaf.size for leaf in model.decision.leaves)
-    if model.dimension > NUMBERS_PER_BIT * bits:
+    if not bits / MOST_BITS_PER_NUMBER <= model.dimension <= NUMBERS_PER_BIT * bits:
         return None
     if bits < entries:
         return _split(bits, -(-bits // PLAIN_PART_BITS))
     return _split(bits, entries * -(-bits // (PLAIN_PART_BITS * entries)))
 
 
-def plan(model: Model, structure: Structure, smooth: bool, states: int, width: int | None) -> Plan:
+def batch_for(block: int) -> int:
+    """A width near `BATCH` that covers a block of the working set with little overlap."""
+    return min(block, padded(-(-block // max(1, round(block / BATCH)))))
+
+
+def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: int, width: int | None) -> Plan:
     slots, numbers = max(structure.sizes), max(model.dimension, sum(structure.decoder.point.sizes))
     score = BLACK_BOX_COST if model.traits.black_box else numbers
     if structure.kind == "sum" and smooth:
@@ -88,7 +98,7 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, width: i
         TRAINING_WORK / (8 if screen == "utility" else 1),
         min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
     )
-    training_width = min(width, int(np.clip(work / (seen * cost), 2, widest[0])))
-    steps = min(seen, work / (cost * training_width)) / min(BATCH, states) / ROUNDS
+    training_width = min(width, max(2, int(min(work / (seen * cost), widest[0], PLACES / len(structure.sizes)))))
+    steps = min(seen, work / (cost * training_width)) / batch / ROUNDS
     seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
     return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
