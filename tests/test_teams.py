@@ -196,3 +196,21 @@ def test_bad_views(team):
         doq.evaluate(team, GAINS, senders=[GAINS[:, 0], GAINS])
     with pytest.raises(ValueError, match="cannot run under jit"):
         jax.jit(lambda g: doq.design(BETTER, g, (2, 2), senders=[g[:, 0], g[:, 1]]))(GAINS)
+
+
+@pytest.mark.slow
+def test_the_accelerators_path(monkeypatch):
+    monkeypatch.setenv("DOQJAX_AS_ACCELERATOR", "1")
+    train, method = GAINS[:4000], doq.methods.Annealing(effort=0.05)
+    team = doq.design(BETTER, train, (2, 2), senders=views(train), method=method)
+    assert (team(views(GRID)) * GRID).sum(1).mean() > 0.99 * 35 / 54
+
+
+@pytest.mark.slow
+def test_too_many_bits_for_a_table_give_a_sum_whose_indices_keep_their_limits():
+    problem = doq.Problem(lambda x, g: -((x - g.sum()) ** 2), doq.spaces.Box(-9, 9))
+    train, limit = normals(2000, 3), doq.Limit(lambda x, g: abs(x), 2.0, per_index=True)
+    team = doq.design(problem, train, bits=3, senders=views(train), constraint=limit)
+    indices, decisions = np.asarray(team.encode(views(train))), np.asarray(team(views(train)))
+    assert len(team.parts) == 3 and np.mean((decisions - train.sum(1)) ** 2) < 0.3
+    assert max(abs(decisions[own == index]).mean() for own in indices.T for index in set(own)) < 2.001
