@@ -148,14 +148,14 @@ def test_a_noisy_link_for_each_sender_is_designed_for():
 
 
 @pytest.mark.slow
-def test_users_with_a_rule_beat_users_designed_one_by_one(tmp_path):
+def test_users_with_a_rule_beat_users_who_share_the_best_beams(tmp_path):
     def zero_forcing(a, b):
         overlap = jnp.vdot(a, b) / 1.001
         precoders = jnp.stack([a - overlap.conj() * b, b - overlap * a])
         return precoders / jnp.linalg.norm(precoders, axis=1, keepdims=True) / 2**0.5
 
-    def sum_rate(team):
-        received = abs(np.einsum("nkt,njt->nkj", test, team(views(test)))) ** 2
+    def sum_rate(precoders):
+        received = abs(np.einsum("nkt,njt->nkj", test, precoders)) ** 2
         signal = np.einsum("nkk->nk", received)
         return np.log2(1 + signal / (0.1 + received.sum(2) - signal)).sum(1).mean()
 
@@ -165,7 +165,9 @@ def test_users_with_a_rule_beat_users_designed_one_by_one(tmp_path):
     )
     train, test = channels(30_000, 2, 2), channels(30_000, 2, 2, seed=1)
     team = reloaded(doq.design(problem, train, rule, senders=views(train)), tmp_path, rule=rule)
-    assert sum_rate(team) > 1.01 * sum_rate(one_by_one(problem, train, rule, senders=views(train)))
+    beams = np.array([[1, 0], *([3**-0.5, (2 / 3) ** 0.5 * np.exp(2j * np.pi * k / 3)] for k in range(3))])
+    shared = jax.vmap(zero_forcing)(*views(beams[abs(test @ beams.T).argmax(-1)]))  # The best packing of four lines.
+    assert sum_rate(team(views(test))) > 1.01 * sum_rate(shared)
 
 
 @pytest.mark.parametrize(
