@@ -9,9 +9,14 @@ SUITES = [
     "clustering",
     "ott_kmeans",
     "beams",
+    "large",
+    "ablation",
     "waiting",
     "learning",
     "links",
+    "folds",
+    "codes",
+    "senders",
     "scale",
 ]
 

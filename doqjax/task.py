@@ -87,8 +87,9 @@ class Task:
         self.method = _checked(method, members is not None, self.is_plain)
         self.start = None if init is None else self._flat(init)
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
-        fixed = held((self.model, self.objective, members))
-        self.work, self.draw = prepare(*fixed[:2], source, given, fixed[2], size, seed, self.method.working_set)
+        self.work, self.draw = prepare(
+            held(self.model), held(self.objective), source, given, held(members), size, seed, self.method.working_set
+        )
 
     def _flat(self, init: Any) -> Rows:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions
@@ -139,7 +140,9 @@ class Task:
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         work, model, flat = self.work, self.model, state.decisions[: self.size]
         if not isinstance(encoder, BestUtility):
-            return refuse(self.decisions(state), inputs, "the decisions of a design with a link, a limit or a learned encoder")
+            return refuse(
+                self.decisions(state), inputs, "the decisions of a design with a link, a limit or a learned encoder"
+            )
         if self.problem.members is not None:
             return model.decision.unravel(feasible(model, flat))
         reason = "a design whose utility jumps or has no gradient"
