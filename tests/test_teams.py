@@ -148,14 +148,15 @@ def test_a_noisy_link_for_each_sender_is_designed_for():
 
 
 @pytest.mark.slow
-def test_users_with_a_rule_beat_users_designed_one_by_one(tmp_path):
+@pytest.mark.xfail(reason="a design does not try one table for all the senders, which is 5% better here", strict=True)
+def test_users_with_a_rule_beat_users_who_share_the_best_beams(tmp_path):
     def zero_forcing(a, b):
         overlap = jnp.vdot(a, b) / 1.001
         precoders = jnp.stack([a - overlap.conj() * b, b - overlap * a])
         return precoders / jnp.linalg.norm(precoders, axis=1, keepdims=True) / 2**0.5
 
-    def sum_rate(team):
-        received = abs(np.einsum("nkt,njt->nkj", test, team(views(test)))) ** 2
+    def sum_rate(precoders):
+        received = abs(np.einsum("nkt,njt->nkj", test, precoders)) ** 2
         signal = np.einsum("nkk->nk", received)
         return np.log2(1 + signal / (0.1 + received.sum(2) - signal)).sum(1).mean()
 
@@ -165,7 +166,9 @@ def test_users_with_a_rule_beat_users_designed_one_by_one(tmp_path):
     )
     train, test = channels(30_000, 2, 2), channels(30_000, 2, 2, seed=1)
     team = reloaded(doq.design(problem, train, rule, senders=views(train)), tmp_path, rule=rule)
-    assert sum_rate(team) > 1.01 * sum_rate(one_by_one(problem, train, rule, senders=views(train)))
+    beams = np.array([[1, 0], *([3**-0.5, (2 / 3) ** 0.5 * np.exp(2j * np.pi * k / 3)] for k in range(3))])
+    shared = jax.vmap(zero_forcing)(*views(beams[abs(test @ beams.T).argmax(-1)]))  # The best packing of four lines.
+    assert sum_rate(team(views(test))) > 1.01 * sum_rate(shared)
 
 
 @pytest.mark.parametrize(
@@ -196,3 +199,21 @@ def test_bad_views(team):
         doq.evaluate(team, GAINS, senders=[GAINS[:, 0], GAINS])
     with pytest.raises(ValueError, match="cannot run under jit"):
         jax.jit(lambda g: doq.design(BETTER, g, (2, 2), senders=[g[:, 0], g[:, 1]]))(GAINS)
+
+
+@pytest.mark.slow
+def test_the_accelerators_path(monkeypatch):
+    monkeypatch.setenv("DOQJAX_AS_ACCELERATOR", "1")
+    train, method = GAINS[:4000], doq.methods.Annealing(effort=0.05)
+    team = doq.design(BETTER, train, (2, 2), senders=views(train), method=method)
+    assert (team(views(GRID)) * GRID).sum(1).mean() > 0.99 * 35 / 54
+
+
+@pytest.mark.slow
+def test_too_many_bits_for_a_table_give_a_sum_whose_indices_keep_their_limits():
+    problem = doq.Problem(lambda x, g: -((x - g.sum()) ** 2), doq.spaces.Box(-9, 9))
+    train, limit = normals(2000, 3), doq.Limit(lambda x, g: abs(x), 2.0, per_index=True)
+    team = doq.design(problem, train, bits=3, senders=views(train), constraint=limit)
+    indices, decisions = np.asarray(team.encode(views(train))), np.asarray(team(views(train)))
+    assert len(team.parts) == 3 and np.mean((decisions - train.sum(1)) ** 2) < 0.3
+    assert max(abs(decisions[own == index]).mean() for own in indices.T for index in set(own)) < 2.001

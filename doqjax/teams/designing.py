@@ -49,7 +49,7 @@ CENTRAL_WIDTH = 16
 def _code_for(size: Any, bits: Any, senders: int | None, states: int) -> Any:
     """A tuple of sizes or one of `codes`. `senders` is None where there is one sender, with observations."""
     if bits is not None:
-        each = list(bits) if isinstance(bits, list | tuple) and senders else [bits] * (senders or 1)
+        each: Any = list(bits) if isinstance(bits, list | tuple) and senders else [bits] * (senders or 1)
         if max(check_count("bits", own) for own in each) > MAX_BITS:
             raise ValueError(f"a sender who does not see the state sends at most {MAX_BITS} bits, got {bits}")
         size = tuple(2**own for own in each)
@@ -133,14 +133,13 @@ class TeamRounds:
         if getattr(method, "working_set", 0) is None:
             limited = options.get("constraint") is not None or options.get("max_entropy") is not None
             wanted = min(2**20, max(plan.STATES * (1 + limited), plan.STATES_PER_ENTRY * rows))
-            method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)  # type: ignore[type-var]
+            method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)
         link = options.get("link")
         self.links = as_links(link if self.is_team else [link], sizes)
         matrices = getattr(self.links, "matrices", None)
         link = matrices[0] if self.alone and matrices is not None else None
-        self.task = task = Task(
-            problem, states, rows if self.alone else 1, **options | {"method": method, "link": link}
-        )
+        options = dict(options, method=method, link=link)
+        self.task = task = Task(problem, states, rows if self.alone else 1, **options)
         work, model = task.work, task.model
         if model.factors:  # What is prepared for matrix products does not serve a state's own decision.
             blocks = jax.tree.map(lambda leaf: np.moveaxis(readable(leaf), 1, -1), task.sample(task.source))
@@ -167,7 +166,7 @@ class TeamRounds:
         draft = starting.first_draft(scene, self.bins, width, self.scales)
         has_code = self.alone and not one_by_one and (kinds != ("bins",) or task.start is not None)
         if has_code:
-            central = starting.with_central_code(task, draft)
+            central = starting.with_central_code(task, draft, kinds == ("search",))
             draft = central._replace(bins=draft.bins) if kinds == ("bins",) else central
         if kinds == ("search",):
             draft = draft._replace(networks=(draft.shares[0],))
@@ -186,13 +185,16 @@ class TeamRounds:
         """Of the ways to read complex views, the one whose nearest keys are worth most."""
         if not any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(seen)):
             return starting.with_networks(scene, draft, seen, 0, has_code)
-        best, stages = None, [plan.trial(_held(scene), has_code or plan.is_scarce(scene))]
+        best = None
         for choice in range(3):
             reading, start, readers = starting.with_networks(scene, draft, seen, choice, has_code)
-            bare = start._replace(networks=draft.networks, momenta=None)
-            tried = play(_held(scene), _first_state(bare), stages, self.scales).best
-            if best is None or tried.worth > best[1].worth:
-                best = reading, start._replace(tables=tried.tables, worth=tried.worth), readers
+            given = starting.tables_like_keys(reading, start)
+            stages = [plan.trial(_held(scene), has_code or bool(given))]
+            for tables in given or [start.tables]:
+                bare = start._replace(tables=tables, networks=draft.networks, momenta=None)
+                tried = play(_held(scene), _first_state(bare), stages, self.scales).best
+                if best is None or tried.worth > best[1].worth:
+                    best = reading, start._replace(tables=tried.tables, worth=tried.worth), readers
         assert best
         return best
 
@@ -237,7 +239,7 @@ class TeamRounds:
         )
         stands_in = objective.kind != "mean" and work.search.anchors is not None and model.optimum_is != "value"
         anchors = model.decision.unravel(work.search.anchors) if stands_in else None
-        encoder = PricedByIndex(objective, np.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
+        encoder = PricedByIndex(objective, jnp.where(draft.shares[0] > 0, tolls, np.nan), anchors, model.optimum_is)
         return encoder.with_tables(model, Table(self._decisions(draft)))
 
     def _decisions(self, draft: Draft) -> Tree:
@@ -246,7 +248,8 @@ class TeamRounds:
     def _in_order(self, draft: Draft) -> Draft:
         """The same team, with indices that rise with the views. A noisy link has chosen its own order."""
         book = self.scene.book
-        labels, tables, prices, shares = map(np.array, (draft.labels, draft.tables, draft.prices, draft.shares))
+        copies: Any = map(np.array, (draft.labels, draft.tables, draft.prices, draft.shares))
+        labels, tables, prices, shares = copies
         for at, (bins, size) in enumerate(zip(self.bins, self.sizes, strict=True)):
             if bins and self.scene.links is None:
                 order = np.array(list(dict.fromkeys([*labels[at, : bins.used].tolist(), *range(size)])))
@@ -273,13 +276,19 @@ class TeamRounds:
         history = self.scene.work.objective.in_own_units(model.traits.log, state.history[: state.round])
         inputs = self.seen[0].layout if self.seen else model.state
         inputs = inputs if self.one_view else Layout.of(tuple(each.layout.tree for each in self.seen))
-        common = {"info": Info(state.converged, state.steps, history), "traced": model, "inputs": inputs}
+        common: dict[str, Any] = {
+            "info": Info(state.converged, state.steps, history),
+            "traced": model,
+            "inputs": inputs,
+        }
         common |= {"observes": self.observes, "priced": limits, "state": model.state}
         if self.structure is None:
             central = joint_central(task.problem, self._decisions(draft), model, model.state)
             if not self.is_team:
                 # A cost that ignores the state becomes a table, which a file can hold.
-                priced = Priced(replace(task.objective, limits=limits), 0, None).with_tables(task.model, central.code)
+                priced = Priced(replace(task.objective, limits=limits), jnp.zeros(self.sizes), None).with_tables(
+                    task.model, central.code
+                )
                 common["priced"] = priced.objective.limits
                 return Sender(task.problem, central.code, encoders[0], task.objective.link, **common)
             code: Any = Joint(Table(central.decisions), self.sizes)
@@ -301,7 +310,8 @@ def _held(scene: Scene) -> Scene:
 
 def _first_state(draft: Draft) -> State:
     zero, no = np.zeros((), working_dtype(int)), np.zeros((), bool)
-    return State(draft, draft, zero, zero, zero, zero, zero, no, no, np.full(HISTORY, np.nan, working_dtype()))
+    history: Any = np.full(HISTORY, np.nan, working_dtype())
+    return State(draft, draft, zero, zero, zero, zero, zero, no, no, history)
 
 
 def one_by_one(problem: Problem, states: Tree, size: Any = None, **options: Any) -> Quantizer:

@@ -7,12 +7,14 @@ import numpy as np
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.layout import Layout
+from doqjax.engine.scoring import PerSlot, Rows
 from doqjax.methods import Alternating
 from doqjax.solvers import driver, noise
-from doqjax.solvers.cells import assign_all
+from doqjax.solvers.cells import AllCells, assign_all, tolls_of
 from doqjax.solvers.working_set import WorkingSet, in_blocks
-from doqjax.task import Task
+from doqjax.task import TableRounds, Task
 from doqjax.teams import plan, prices
+from doqjax.teams.book import Book, Tables
 from doqjax.teams.scene import Draft, Scene
 from doqjax.teams.views import Bins
 from doqjax.trees import Tree, readable, replace, working_dtype
@@ -30,12 +32,11 @@ def first_draft(scene: Scene, bins: list[Bins | None], width: int, scales: Any) 
         for own, size in zip(bins, scene.sizes, strict=True)
     ]
     of_states = [np.zeros(work.weights.size) if own is None else own.of_states for own in bins]
-    per_limit = np.ones((len(work.objective.limits), *scene.valid.shape), real)
+    per_limit: Any = np.ones((len(work.objective.limits), *scene.valid.shape), real)
+    rates, places = np.zeros(tables.shape[:2], real), np.stack(in_blocks(of_states, work.weights.shape), 1)
+    arrays: tuple[Any, Any, Any, Any] = tables, rates, places.astype(whole), np.array(labels, whole)
     return Draft(
-        tables,
-        np.zeros(tables.shape[:2], real),
-        np.stack(in_blocks(of_states, work.weights.shape), 1).astype(whole),
-        np.array(labels, whole),
+        *arrays,
         networks=(None,) * len(bins),
         momenta=None,
         prices=per_limit * prices.FIRST / (scales * len(bins)),
@@ -46,18 +47,31 @@ def first_draft(scene: Scene, bins: list[Bins | None], width: int, scales: Any) 
     )
 
 
-def with_central_code(task: Task, draft: Draft) -> Draft:
-    """For one sender: the decisions and the cells that would be best without limits, and with the state in view."""
-    work = replace(task.work, objective=replace(task.work.objective, limits=()))
-    method = task.method
-    state = method.init(work, task.start) if isinstance(method, Alternating) else driver.solve(method, work, task.start)
-    decisions = readable(state.best.decisions)
-    return draft._replace(tables=decisions[None, : task.size], bins=readable(_best_cells(work, decisions))[:, None])
+def with_central_code(task: Task, draft: Draft, sees_state: bool) -> Draft:
+    """For one sender: the decisions and the cells that would be best with the state in view.
+
+    One who does see it also starts from the prices that would meet its limits on average.
+    """
+    work, method = task.work, task.method
+    if sees_state:
+        table: Any = TableRounds(task)
+        state = table.method.finish(work, driver.run(table.update, table.init(), work))
+        found: Any = readable(state.prices)[:, None, None]
+        found = np.where(found > 0, found, draft.prices)
+        draft = draft._replace(prices=found, strides=draft.strides / 8)
+        work = work.at(readable(state.prices))
+    else:
+        work = replace(work, objective=replace(work.objective, limits=()))
+        state = (
+            method.init(work, task.start) if isinstance(method, Alternating) else driver.solve(method, work, task.start)
+        )
+    cells = readable(_best_cells(work, state.best.decisions, state.best.shares))
+    return draft._replace(tables=readable(state.best.decisions)[None, : task.size], bins=cells[:, None])
 
 
 @compiled
-def _best_cells(work: WorkingSet, decisions: Any) -> Any:
-    return assign_all(work, decisions, jax.numpy.where(work.in_use, 0, np.nan))
+def _best_cells(work: WorkingSet, decisions: Rows, shares: PerSlot) -> AllCells:
+    return assign_all(work, decisions, tolls_of(work, shares))
 
 
 def with_networks(
@@ -67,7 +81,8 @@ def with_networks(
     from doqjax.teams import network, training  # flax is slow to import.
 
     readers: list[Any] = [None] * len(views)
-    inputs, networks, bins = list(readers), list(readers), np.array(draft.bins)
+    inputs, networks = list(readers), list(readers)
+    bins: Any = np.array(draft.bins)
     for at in (at for at, kind in enumerate(scene.kinds) if kind == "network"):
         readings = network.readings_of(views[at])
         readers[at] = network.Reader.fit(views[at], readings[min(choice, len(readings) - 1)])
@@ -76,9 +91,22 @@ def with_networks(
         networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
         bins[:, at] = network.all_cells(networks[at], inputs[at])
     scene, draft = replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks))
-    if plan.is_scarce(scene):
-        draft = draft._replace(tables=training.tables_from_keys(scene, draft))
     return scene, draft._replace(momenta=training.first_momenta(draft.networks, draft.tables)), readers
+
+
+def tables_like_keys(scene: Scene, draft: Draft) -> list[Tables]:
+    """Where long entries have the shape of their senders' keys, as beams do: the keys, and their conjugates.
+
+    A key is a mean over its cell, and so has far less noise than an entry that is fitted to the same states.
+    """
+    if not plan.follows_keys(scene):
+        return []
+    keys: Any = np.stack([np.resize(own["keys"], draft.tables.shape[1:]) for own in draft.networks])
+    signs = np.repeat(np.array([1, -1], keys.dtype), keys.shape[-1] // 2)
+    return [_project(scene.book, scene.work.model, tables) for tables in (keys, keys * signs)]
+
+
+_project = compiled(Book.project)
 
 
 def lloyd_labels(view: Tree, bins: Bins, weights: np.ndarray, size: int, width: int) -> np.ndarray:
