@@ -14,6 +14,7 @@ SUITES = [
     "waiting",
     "learning",
     "links",
+    "battery",
     "folds",
     "codes",
     "senders",

@@ -94,7 +94,8 @@ def others(names=OTHERS):
         quantizer, cold, warm = cold_and_warm(functools.partial(doq.design, problem, train, size), 1)
         start = doq.baselines.best_decisions(problem, train[:size])
         run = functools.partial(script.design, utility, space, train, jnp.ones(len(train)), start, jax.random.key(0))
-        theirs, _, seconds = cold_and_warm(run, 1)
+        script.design.lower(*run.args).compile()
+        theirs, seconds = timed(run)
         earned = [f"{jax.vmap(utility)(q(test), test).mean():.5g}" for q in (quantizer, doq.Quantizer(problem, theirs))]
         row(name, size, earned[0], cold, warm, earned[1], seconds / warm)
 

@@ -1,5 +1,7 @@
 """What designing for a noisy link gains, and what limits, observations and the bound cost."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,17 +12,18 @@ from benchmarks.harness import cold_and_warm, header, row
 
 
 def noisy_links():
-    header("16 decisions, 2% bit errors", "Unaware loss (%)", "Aware loss (%)", "Cold (s)", "Warm (s)")
-    link = doq.channels.binary_symmetric(16, 0.02)
-    for name in ("efficiency, 2 bands", "beams, 4 tx"):
+    header("2% bit errors", "M", "Unaware loss (%)", "Aware loss (%)", "Warm (s)", "× a design without the link")
+    for name, size in [
+        ("efficiency, 2 bands", 16),
+        ("beams, 4 tx", 16),
+        ("efficiency, 2 bands", 64),
+        ("efficiency, 2 bands", 256),
+    ]:
         case = CASES[name]
         train, test = case.states(10**6), case.states(10**6, 1)
-        aware, *times = cold_and_warm(lambda c=case, g=train: c.design(g, 16, link=link), 1)
-        row(
-            name,
-            *(100 * doq.evaluate(q, test, link=link).relative_loss for q in (case.design(train, 16), aware)),
-            *times,
-        )
+        runs = [cold_and_warm(functools.partial(case.design, train, size, link=link), 1) for link in (0, 0.02)]
+        losses = [100 * doq.evaluate(run[0], test, link=0.02).relative_loss for run in runs]
+        row(name, size, *losses, runs[1][2], runs[1][2] / runs[0][2])
 
 
 def limits():

@@ -1,5 +1,6 @@
 """First calls, and everything but `design`, through the library, `jit` and the command line."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import doqjax as doq
 from benchmarks import cases
 from benchmarks.cases import CASES
 from benchmarks.harness import cold_and_warm, header, in_new_process, row, timed
+from benchmarks.large import own_rate
 
 
 def first_call(what):
@@ -28,6 +30,16 @@ def first_call(what):
     }
     jitted = jax.jit(lambda states: design(case.problem, states, 4, objective="relative").decisions)
     return cold_and_warm(calls[call], 1)[1:]
+
+
+def first_beams(antennas):
+    """Seconds for a first design and a first report, for a user's own rate with no `optimum`."""
+    states, problem = (
+        cases.line_beams(antennas).states(50_000),
+        doq.Problem(own_rate, doq.spaces.Sphere(antennas, complex)),
+    )
+    quantizer, cold, warm = cold_and_warm(lambda: doq.design(problem, states, 64), 1)
+    return cold - warm, timed(lambda: doq.evaluate(quantizer, states))[1]
 
 
 def library():
@@ -51,18 +63,20 @@ def library():
 
 
 def command_line(folder):
-    header("Whole process", "1,000 states (s)", "A million (s)")
-    for count in (1000, 10**6):
-        np.save(folder / f"{count}.npy", CASES["efficiency, 2 bands"].states(count))
+    def seconds(*arguments):
+        options = {"cwd": folder, "env": os.environ | {"XDG_CACHE_HOME": str(folder)}, "capture_output": True}
+        return cold_and_warm(lambda: subprocess.run([sys.executable, *arguments], check=True, **options), 2)[1:]
+
+    header("Whole process, a million states", "First (s)", "Again (s)")
+    np.save(folder / "g.npy", CASES["efficiency, 2 bands"].states(10**6))
+    row("Starting JAX", *seconds("-c", "import jax; jax.numpy.zeros(1)"))
     lines = [
         "design multiband_ee --size 16 --objective relative --out b.npz",
         "evaluate b.npz",
         "encode b.npz --out i.npy",
     ]
-    for line in [*lines, "design --help"]:
-        commands = [[sys.executable, "-m", "doqjax", *line.split(), "--states", f"{n}.npy"] for n in (1000, 10**6)]
-        times = [timed(lambda c=c: subprocess.run(c, cwd=folder, check=True, capture_output=True))[1] for c in commands]
-        row(f"`doqjax {line.split(' --o')[0]}`", *times)
+    for line in lines:
+        row(f"`doqjax {line.split(' --o')[0]}`", *seconds("-m", "doqjax", *line.split(), "--states", "g.npy"))
 
 
 def reading(folder):
@@ -82,6 +96,9 @@ def main():
         f"{names[0]}: sweep 1 to 32",
     ]:
         row(what, *in_new_process(first_call, what))
+    header("64 beams, a user's own rate", "Compiling `design` (s)", "First `evaluate` (s)")
+    for antennas in (32, 256):
+        row(f"{antennas} antennas", *in_new_process(first_beams, antennas))
     library()
     with tempfile.TemporaryDirectory() as folder:
         command_line(Path(folder))
