@@ -77,6 +77,7 @@ def test_sums_and_choices_match_numpy():
     np.testing.assert_array_equal(np.maximum(second, -1), np.maximum(np.sort(ranked, 0)[-2], -1))
 
 
+@pytest.mark.slow
 def test_encoding_over_a_large_link_takes_bounded_memory():
     book = doq.design(RATE, gains(2000), 2, link=0.01, method=doq.methods.Annealing(max_steps=1, effort=0.01))
     link = doq.Quantizer(RATE, gains(1024)).link_from(0.01)

@@ -34,6 +34,7 @@ def test_four_devices():
     assert result["other_losses"] == pytest.approx([result["loss"]] * 3, rel=0.002)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

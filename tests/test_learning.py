@@ -142,6 +142,7 @@ def true_loss(quantizer):
     return doq.evaluate(quantizer, gains(LARGE, seed=1), problem=RATE).relative_loss
 
 
+@pytest.mark.slow
 def test_a_utility_fitted_to_noisy_logs():
     random = np.random.default_rng(3)
     decisions, states = 5 * random.dirichlet([1, 1, 1], 100_000)[:, :2], gains(100_000)
@@ -152,6 +153,7 @@ def test_a_utility_fitted_to_noisy_logs():
         doq.fit_utility(decisions, states[:5], observed, doq.spaces.Budget(2, 5))
 
 
+@pytest.mark.slow
 def test_a_black_box():
     def utility(p, g, noise):
         return float(np.log((1 + p[0] * g[0] / noise) * (1 + p[1] * g[1] / noise)))

@@ -66,6 +66,7 @@ def test_a_cost_that_reads_the_state_under_the_relative_objective(tmp_path):
         reloaded(quantizer, tmp_path).encode(states)
 
 
+@pytest.mark.slow
 def test_delayed_feedback(tmp_path):
     def draw(count, seed):
         seen = channels(count, seed=seed)

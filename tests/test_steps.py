@@ -126,9 +126,10 @@ def test_screening_keeps_rare_states_and_has_no_bias(work):
     states = normals(100_000, 2).astype("f4")
     states[::10_000, 1] = 300
     pilot = drawing.Pilot(replace(work.model), CENTRES.astype("f4"), states[1:1000])
-    means = []
+    means, kept = [], []
     for seed in range(30):
         rows, weights, _ = map(np.asarray, drawing.screen(pilot, states, None, None, np.int32(seed), amount=2000))
-        assert np.count_nonzero(states[rows, 1] == 300) >= 9
+        kept.append(len(set(rows[states[rows, 1] == 300])))
         means.append(weights @ states[rows] ** 2 / 100_000)
+    assert np.mean(kept) > 9.7  # Of 10. An even sample would keep 0.2.
     np.testing.assert_allclose(np.mean(means, 0), (states**2).mean(0), rtol=0.02)

@@ -48,6 +48,7 @@ def test_gradients_of_the_designed_value_and_of_the_decisions():
     np.testing.assert_allclose(jax.jit(jax.jacrev(outcome))(point), differences(outcome, point).T, 0.03, 1e-3)
 
 
+@pytest.mark.slow
 def test_gradients_with_a_numerical_optimum_and_a_kink():
     states = 1 + gains(50_000, 1)[:, 0]
 
@@ -79,7 +80,7 @@ def test_derivatives_that_would_be_wrong_are_refused(book):
     def linked(error):
         return doq.design(SQUARED, normals(SMALL), 2, link=doq.channels.binary_symmetric(2, error)).decisions.sum()
 
-    with pytest.raises(ValueError, match="cannot differentiate a design with a link"):
+    with pytest.raises(ValueError, match="cannot differentiate the decisions of a design with a link"):
         jax.eval_shape(jax.grad(linked), 0.1)
 
 

@@ -17,6 +17,8 @@ PROBE = 0.1
 """The share of its radius that a decision looks ahead, to find the part of the gradient that the space allows."""
 APART = 3.0
 """Cells stand apart where the runner-up is worse by more than this many times the loss. No blur should join them."""
+CALM = 0.3
+"""In this last share of the steps the pace fades faster, so that the batches' noise averages out."""
 MEMORY = 0.9
 """How much of the old shares of the indices a step keeps, since one batch measures them poorly."""
 
@@ -76,7 +78,11 @@ def anneal(
         updates, state = optimizer.update(-jnp.clip(allowed, -1e15, 1e15), state, decisions)
         if work.objective.limits:
             shares = optax.incremental_update(sums.sent / (sums.sent.sum() + 1e-30), shares, 1 - MEMORY)
-        return work.project(decisions + updates * (pace * left * radius)[:, None]), shares, state
+        return (
+            work.project(decisions + updates * (pace * left * jnp.minimum(1, left / CALM) * radius)[:, None]),
+            shares,
+            state,
+        )
 
     first = (draft.decisions, draft.shares, optimizer.init(draft.decisions))
     decisions, shares, _ = repeat(soft.steps, step, first, lambda index, _: index < steps)
