@@ -9,13 +9,15 @@ from doqjax.engine.hardware import count, hardware
 from doqjax.engine.model import Model
 from doqjax.solvers import dilation
 from doqjax.solvers.driver import run
-from doqjax.solvers.optima import ANCHORS, Search, first_blocks, solve_blocks
+from doqjax.solvers.optima import ANCHORS, Search, first_blocks, random_decisions, solve_blocks
 from doqjax.trees import Numbers, Scalar, Tree, array_library, length, readable, replace, working_dtype
 
 SETTLED = 1e-3
 """A turn has gained nothing if it adds less than this share of the regret."""
 QUIET_TURNS = 3
-"""So many turns in a row without a gain end the climbs: two fresh starts, and one that goes on from the best."""
+"""So many turns in a row without a gain end the climbs."""
+GROUPS = (64, 8, 256)
+"""A fresh start is the best of so many anchors. Small groups reach peaks that the best anchor does not lead to."""
 MOST_TURNS, MOST_DILATIONS = 24, 8
 PROBED = 1 / 16
 """The share of the states on which dilation must gain something, before the others are given to it."""
@@ -40,6 +42,7 @@ def refine(
     xp = array_library(model, search, blocks, weights, own, scores)
     traits, zero, no = model.traits, np.zeros((), working_dtype(int)), np.zeros((), bool)
     anchors, own, scores = xp.asarray(search.anchors), xp.asarray(own), xp.asarray(scores)
+    random = readable(random_decisions(model, blocks, (search.seed + 1).astype(np.int32), amount=len(anchors))[0])
     dilates = traits.differentiable and model.dimension <= dilation.LONGEST
     most = 3 if traits.black_box else 8 if dilates and traits.smooth else MOST_TURNS
 
@@ -58,12 +61,19 @@ def refine(
         return Progress(decisions, best, gained, turn, quiet, (quiet >= quiet_turns) | (turn >= turns))
 
     def climb(old: Progress) -> Progress:
-        """Turn 0 starts from the best anchor and turn 1 from `own`. Then the best alternates with anchors."""
-        xp, turn = array_library(old), old.turn
-        fresh = (turn == 0) | ((turn > 1) & (turn % 2 == 0) & (traits.smooth | ~old.gained))
+        """Turns start from the best anchor, `own`, the best random decision, and then afresh or from the best."""
+        xp, turn = array_library(old, random), old.turn
+        goes_on = False if dilates and traits.smooth else (turn % 2 == 1) | (old.gained & (not traits.smooth))
+        fresh = (turn == 0) | (turn == 2) | ((turn > 2) & ~xp.asarray(goes_on))
         starts = xp.where(fresh, np.nan, xp.where(turn == 1, own, old.decisions)).astype(own.dtype)
-        used = xp.where(turn == 0, ANCHORS, xp.where(fresh, xp.where(turn % 4 == 0, 4, 32), 1)).astype(np.int32)
-        rolled = replace(search, anchors=xp.roll(anchors, -37 * turn, 0), seed=(search.seed + turn).astype(np.int32))
+        used = xp.where(
+            (turn == 0) | (turn == 2), ANCHORS, xp.where(fresh, xp.asarray(GROUPS)[turn % len(GROUPS)], 1)
+        ).astype(np.int32)
+        rolled = replace(
+            search,
+            anchors=xp.roll(xp.where(turn == 2, random, anchors), -211 * turn, 0),
+            seed=(search.seed + turn).astype(np.int32),
+        )
         optima = solve_blocks(
             model, rolled, blocks, starts, first_blocks(length(own), length(own))._replace(anchors=used)
         )

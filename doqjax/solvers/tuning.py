@@ -128,7 +128,8 @@ class Plan:
 
     def hard_finish(self, terms: Terms = Terms(slack=np.inf)) -> Stage:  # noqa: B008
         """Hard steps on all the states."""
-        passes = int(np.clip(64 * self.effort // self.blocks, 1 + self.quadratic, 200)) + 1
+        is_worth_two = self.quadratic or self.size <= 8  # A second step is exact for the one, and cheap for the other.
+        passes = int(np.clip(64 * self.effort // self.blocks, 1 + is_worth_two, 200)) + 1
         return self._stage(
             [Move()],
             terms,
