@@ -36,6 +36,8 @@ SETTLED = 0.002
 """A design has converged if its last round gained less than this share of the loss."""
 RACE = 2
 """Rounds for which each rival structure is trained before one is chosen."""
+HANDICAP = 1.5
+"""A rival whose seeds lose more than so many times the sum's is not trained. Stretching can make up for less."""
 
 
 def rounds(problem: Problem, states: Tree, size: Any, *, bits: Any = None, **options: Any) -> Rounds:
@@ -128,7 +130,7 @@ class PartRounds:
     def _race(self, rival: Trainer, own_loss: Array) -> None:
         """Take the rival if it loses less after a short training. A sum gains more from that, so most need no race."""
         seeds, loss = rival.seeded()
-        if not loss < own_loss:
+        if not loss < HANDICAP * own_loss:
             return
         losses = []
         for trainer, progress in ((self.trainer, self.seeds), (rival, seeds)):
