@@ -124,6 +124,9 @@ def test_one_number_from_optimum_is_read_as_the_states_prove():
 def test_an_infeasible_codebook_shows_as_a_negative_regret():
     with pytest.warns(UserWarning, match="outside"):
         assert doq.evaluate(doq.Quantizer(RATE, 2 * BOOK), gains(SMALL)).mean_regret < -0.5
+    with pytest.warns(UserWarning, match="outside"):
+        in_parts = doq.design(RATE, gains(SMALL), bits=2)
+        assert doq.evaluate(in_parts, gains(SMALL), problem=RATE.replace(max_power=1.0)).mean_regret < -0.5
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ from doqjax.quantizer import Quantizer
 from doqjax.solvers.drawing import by_weight
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
-from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
+from doqjax.trees import Numbers, Tree, array_library, held, is_concrete, length, readable
 
 _DESIGNED_FOR = {
     "mean": ("mean_utility", "mean_regret"),
@@ -153,15 +153,17 @@ def _spending(measurement: Measurement, at: int, limit: PricedLimit, entropy: An
 
 
 def _is_feasible(model: Model, quantizer: Quantizer) -> Any:
-    if not isinstance(quantizer.code, Table):
-        return True  # Other codes project what they decode.
-    decisions = jax.tree.map(readable, held(quantizer.decisions))
+    code = held(quantizer.code)
+    if isinstance(code, Table):
+        decisions = jax.tree.map(readable, code.decisions)
+    else:  # Too many to list, so some random ones stand for all.
+        indices = np.random.default_rng(0).integers(code.sizes, size=(AUDITED, *np.shape(code.sizes)))
+        decisions = jax.tree.map(readable, _decoded(code, indices))
     flat = model.decision.ravel(decisions, array_library(decisions))
     outside = abs(readable(feasible(held(model), flat)) - flat).max(1) > 2e-3 * abs(flat).max()
     if is_concrete(outside) and outside.any():
-        warnings.warn(
-            f"decision {outside.argmax()} lies outside the problem's space, so it can beat U(g)", stacklevel=3
-        )
+        which = f"decision {outside.argmax()}" if isinstance(code, Table) else "a decision"
+        warnings.warn(f"{which} lies outside the problem's space, so it can beat U(g)", stacklevel=3)
     return ~outside.any()
 
 
@@ -173,8 +175,13 @@ def _some(measurement: Measurement, amount: int) -> tuple[Tree, Tree, Tree, Tree
 
 
 @compiled
+def _decoded(code: Any, cells: Numbers) -> Tree:
+    return states_first(code.spread(states_last(cells)))
+
+
+@compiled
 def _chosen(model: Model, code: Any, states: Tree, cells: Array) -> tuple[Tree, Array]:
-    decisions = states_first(code.spread(states_last(cells)))
+    decisions = _decoded(code, cells)
     return decisions, jax.vmap(lambda x, g: model.plain_score(x, model.features(g)))(decisions, states)
 
 
