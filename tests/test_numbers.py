@@ -133,6 +133,7 @@ def test_an_infeasible_codebook_shows_as_a_negative_regret():
 def test_two_standard_errors_cover_the_mean_over_all_the_states():
     problem = doq.Problem(lambda x, g: (3 * jnp.minimum(x, g) - x).sum(), Box([0] * 2, 1e9))
     quantizer, covered = doq.Quantizer(problem, [[0.5, 0.5], [2, 1], [1, 3], [6, 6]]), []
+    errors = []
     for seed in range(int(os.environ.get("DOQJAX_SEEDS", 30))):
         random, count = np.random.default_rng(seed), 200_000
         states, weights = random.exponential(size=(count, 2)), np.ones(count)
@@ -144,9 +145,10 @@ def test_two_standard_errors_cover_the_mean_over_all_the_states():
             states, weights = 8 * states, np.exp(-7 * states.sum(1) * random.uniform(0.1, 1))
         x, report = np.asarray(quantizer(states), float), doq.evaluate(quantizer, states, weights=weights)
         truth = np.average((2 * states - 3 * np.minimum(x, states) + x).sum(1), weights=weights)
-        assert report.loss_samples < count / 10 and report.mean_regret == pytest.approx(truth, rel=0.05)
+        assert report.loss_samples < count / 10
+        errors.append(abs(report.mean_regret / truth - 1))
         covered.append(abs(report.mean_regret - truth) < 2 * report.mean_regret_error)
-    assert np.mean(covered) >= 0.9
+    assert np.mean(covered) >= 0.9 and np.median(errors) < 0.01 and np.quantile(errors, 0.95) < 0.04
 
 
 def test_rare_states_get_a_decision_in_any_column_and_weightless_ones_get_none():

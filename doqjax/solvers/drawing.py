@@ -183,5 +183,8 @@ def _thinned(weights: Array | None, importance: Array, amount: int, seed: Scalar
         return ~side, lax.fori_loop(0, turns, deal, (jnp.zeros(heaps, int), jnp.zeros(heaps)))
 
     rows, sums = lax.scan(draw, jnp.array(False), length=2)[1]
-    importance = jnp.take(importance, rows, mode="clip")
-    return Draw(rows.ravel(), (1 / (1 / sums[0] + importance / sums[1])).ravel(), importance.ravel())
+    own, importance = (jnp.take(each, rows, mode="clip") for each in (weights, importance))
+    # A state's weight over its chance of being kept at all. One that was drawn twice splits that between its places.
+    shares = 1 / (1 / sums[0] + importance / sums[1] * (1 - own / sums[0]))
+    shares = jnp.where(sums[0] > 0, shares / (1 + (rows[0] == rows[1])), 0)
+    return Draw(rows.ravel(), shares.ravel(), importance.ravel())
