@@ -48,7 +48,7 @@ def encoding():
     sizes = [16, 256, 4096]
     header("Antennas", *(f"{size} beams: ms, × NumPy" for size in sizes))
     for antennas in (16, 64, 256):
-        case, cells = cases.beams(None, antennas), []
+        case, cells = cases.line_beams(antennas), []
         for size in sizes:
             states, book = case.states(50_000), case.states(size, 1)
             quantizer = doq.Quantizer(case.problem, book)

@@ -20,6 +20,7 @@ def seed_of(key: Array | None) -> Any:
     return (mix(words[:1], words[-1:])[0] >> 1).astype(np.int32)
 
 
+@np.errstate(over="ignore")  # The products are meant to wrap round.
 def mix(seed: Any, *counters: Any) -> Any:
     """Hash counters into a seed, with the finaliser of MurmurHash3."""
     for counter in counters:
