@@ -90,7 +90,8 @@ def others(names=OTHERS):
     header("Utility written by a user", "M", "Mean utility", "Cold (s)", "Warm (s)", "Script: mean utility", "× script")
     for name in names:
         utility, space, draw, size = OTHERS[name]
-        problem, train, test = doq.Problem(utility, space), jnp.asarray(draw(0, 200_000)), jnp.asarray(draw(1, 50_000))
+        train, test = jnp.asarray(draw(0, 200_000)), jnp.asarray(draw(1, 50_000))
+        problem = doq.Problem(utility, space, state_shape=train.shape[1:])
         quantizer, cold, warm = cold_and_warm(functools.partial(doq.design, problem, train, size), 1)
         start = doq.baselines.best_decisions(problem, train[:size])
         run = functools.partial(script.design, utility, space, train, jnp.ones(len(train)), start, jax.random.key(0))
