@@ -35,6 +35,8 @@ DEAR = 100
 
 Beyond that, each stage sees fewer states, since the same share of the loss then costs far more time.
 """
+TOO_DEAR = 5000
+"""At this dearness, that of about 6,000 decisions, one relocation costs as much as all the soft steps."""
 SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 10**6
 """What the soft steps see in all. Many passes over the states would only fit their noise."""
 LEAST_HEAT, MOST_HEAT, PACE = 0.2, 1.5, 3.0
@@ -141,7 +143,7 @@ class Plan:
     def whole(self, warm: bool) -> tuple[Stage, ...]:
         """The default method. A design that was given a start ends by making sure that it is no worse."""
         stages = [self.seed()]
-        stages += [] if self.few else [self.relocate()]
+        stages += [] if self.few or self.dearness > TOO_DEAR else [self.relocate()]
         stages += [self.explore()] if self.few or self.effort > 1 or (self.linked and self.size <= 32) else []
         stages += [] if self.few else [self.anneal()]
         stages += [self.hard_finish()] if self.few or warm or self.dearness < 2 or self.quadratic else []
