@@ -74,7 +74,7 @@ def main():
         row(name, *(f"{100 * loss:.2f}%" for loss in losses), warm, seconds)
 
     header("Decisions", "M", "Mean utility", "Rival", "Its utility", "Cold (s)", "Warm (s)")
-    problem = doq.Problem(rank_two, doq.spaces.Stiefel(4, 2, complex))
+    problem = doq.Problem(rank_two, doq.spaces.Stiefel(4, 2, complex), state_shape=(2, 4))
     richer("rank-2 precoders", problem, draw(100_000, 2, 4), 16, "LTE", doq.Quantizer(problem, lte(2)))
     problem = doq.Problem(gain, doq.spaces.Phases(8))
     richer("8 phases", problem, draw(100_000, 8), 16, "DFT", doq.Quantizer(problem, dft(8, 16)))

@@ -126,7 +126,8 @@ def outage(rates, g, xp=jnp):
 
 
 def own(utility, space, draw, project):
-    return Case(doq.Problem(utility, space), draw, "mean", utility, partial(utility, xp=np), project)
+    shape = draw(np.random.default_rng(0), 1).shape[1:]
+    return Case(doq.Problem(utility, space, state_shape=shape), draw, "mean", utility, partial(utility, xp=np), project)
 
 
 OWN = {

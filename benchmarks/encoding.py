@@ -50,7 +50,10 @@ def measure(name, case, size, loop=None):
     exact, _, numpy = cold_and_warm(lambda: algorithm.encode(case.numpy_utility, decisions, wide), 0)
     plain = cold_and_warm(lambda: script.encode(case.jax_utility, decisions, on_device), 2 if loop else 1)[2]
     looped = loop and cold_and_warm(lambda: loop(decisions, states), 2)[2]
-    problems = {"built-in": case.problem, "user-written": doq.Problem(case.jax_utility, case.problem.space)}
+    problems = {
+        "built-in": case.problem,
+        "user-written": doq.Problem(case.jax_utility, case.problem.space, state_shape=states.shape[1:]),
+    }
     for kind, problem in problems.items():
         quantizer = doq.Quantizer(problem, decisions)
         cells, cold, warm = cold_and_warm(lambda q=quantizer: q.encode(on_device), 7)

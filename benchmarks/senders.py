@@ -80,7 +80,7 @@ def rate_tables():
         spent = [
             np.nanmax(each.value if each.by_index is None else each.by_index) for r in reports for each in r.limits
         ]
-        row(name, span([r.mean_utility for r in reports]), known, f"{max(spent):.4f}" if spent else "", *times)
+        row(name, span([r.mean_utility for r in reports]), f"{known}", f"{max(spent):.4f}" if spent else "", *times)
 
 
 def two_users(keys=5):
