@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from doqjax.analysis.audit import AUDITED, audit
-from doqjax.analysis.measuring import Measurement, Scoring
+from doqjax.analysis.measuring import Measurement, Scoring, decoded
 from doqjax.analysis.report import Report, Spending
 from doqjax.checks import check_count
 from doqjax.codes import Table
@@ -19,7 +19,7 @@ from doqjax.engine.devices import gather
 from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.model import Model, feasible, model_of
 from doqjax.engine.refusal import refuse
-from doqjax.engine.scoring import states_first, states_last
+from doqjax.engine.scoring import states_last
 from doqjax.engine.states import States
 from doqjax.limits import Entropy, MeanCost, PricedLimit
 from doqjax.optimum import MATTERS, check_reachable, given_optima, with_reading
@@ -28,7 +28,7 @@ from doqjax.quantizer import Quantizer
 from doqjax.solvers.drawing import by_weight
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
-from doqjax.trees import Numbers, Tree, array_library, held, is_concrete, length, readable
+from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
 
 _DESIGNED_FOR = {
     "mean": ("mean_utility", "mean_regret"),
@@ -158,7 +158,7 @@ def _is_feasible(model: Model, quantizer: Quantizer) -> Any:
         decisions = jax.tree.map(readable, code.decisions)
     else:  # Too many to list, so some random ones stand for all.
         indices = np.random.default_rng(0).integers(code.sizes, size=(AUDITED, *np.shape(code.sizes)))
-        decisions = jax.tree.map(readable, _decoded(code, indices))
+        decisions = jax.tree.map(readable, decoded(code, indices))
     flat = model.decision.ravel(decisions, array_library(decisions))
     outside = abs(readable(feasible(held(model), flat)) - flat).max(1) > 2e-3 * abs(flat).max()
     if is_concrete(outside) and outside.any():
@@ -175,13 +175,8 @@ def _some(measurement: Measurement, amount: int) -> tuple[Tree, Tree, Tree, Tree
 
 
 @compiled
-def _decoded(code: Any, cells: Numbers) -> Tree:
-    return states_first(code.spread(states_last(cells)))
-
-
-@compiled
 def _chosen(model: Model, code: Any, states: Tree, cells: Array) -> tuple[Tree, Array]:
-    decisions = _decoded(code, cells)
+    decisions = decoded(code, cells)
     return decisions, jax.vmap(lambda x, g: model.plain_score(x, model.features(g)))(decisions, states)
 
 

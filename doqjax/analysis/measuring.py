@@ -27,7 +27,7 @@ from doqjax.solvers import drawing
 from doqjax.solvers.optima import Search, numerical_search, optimal_scores, solve
 from doqjax.solvers.refining import refine
 from doqjax.solvers.working_set import block_shape, in_blocks
-from doqjax.trees import Tree, array_library, held, is_concrete, length, readable, working_dtype
+from doqjax.trees import Numbers, Tree, array_library, held, is_concrete, length, readable, working_dtype
 
 SEARCHED, FEWEST_SEARCHED = 2**14, 2**10
 """States whose U(g) is searched for. Long decisions and black boxes get the fewest."""
@@ -108,7 +108,7 @@ class Measurement:
                     source.checked(raw, rows.start),
                     None if source.weights is None else source.weights[rows],
                 )
-                inputs = self.seen.checked(raw, rows.start) if self.seen.name == "states" else self.seen.part(rows)
+                inputs = self._inputs(rows, raw, states)
                 cells, given = self.quantizer.cells(self.seen, inputs, rows.start), self.given and self.given.part(rows)
                 results = self._score(states, cells, given, rows.start)
                 self._add(results, cells, weights)
@@ -120,6 +120,14 @@ class Measurement:
                 bar.update(rows.stop - rows.start)
         if pilot:
             self._search(pilot[0], samples, shape)
+
+    def _inputs(self, rows: slice, raw: Tree, states: Tree) -> Tree:
+        """What the encoder reads of a piece. States that it takes as they are scored need no second check."""
+        seen = self.seen
+        if seen.name != "states":
+            return seen.part(rows)
+        is_same = seen.problem is self.source.problem and seen.layout == self.source.layout
+        return states if is_same else seen.checked(raw, rows.start)
 
     def _score(self, states: Tree, cells: Array, given: Tree, first: int) -> dict[str, Any]:
         matrix = self.scoring.link.matrix
@@ -197,27 +205,22 @@ class Measurement:
         decisions = readable(search.anchors)[drawing.shuffle(length(search.anchors), PILOTS)]
         return search, drawing.Pilot(model, None if model.traits.black_box else decisions, ordinary)
 
-    def _sample(self, pilot: drawing.Pilot, piece: Tree, weights: Any, wanted: int) -> tuple[Tree, Any, Any]:
-        """Some rows of a piece, the weights that they stand for, and their importance."""
+    def _sample(self, pilot: drawing.Pilot, piece: Tree, weights: Any, wanted: int) -> tuple[Tree, Any]:
+        """Some rows of a piece, and the weights that they stand for."""
         (states, _, scores), total = piece, length(piece)
         if self.source.count <= wanted:
-            return (
-                piece,
-                np.ones(total, working_dtype()) if weights is None else weights,
-                np.ones(total, working_dtype()),
-            )
+            return piece, np.ones(total, working_dtype()) if weights is None else weights
         amount = max(1, wanted * total // self.source.count)
-        rows, shares, importance = map(
-            readable, drawing.screen(pilot, held(states), held(weights), held(scores), np.int32(0), amount=amount)
-        )
+        draw = drawing.screen(pilot, held(states), held(weights), held(scores), np.int32(0), amount=amount)
+        rows, shares = readable(draw.rows), readable(draw.weights)
         if not is_concrete(weights):
             own = gather(weights, rows)
             shares = shares * own / jnp.where(held(own) > 0, held(own), 1)
-        return gather(piece, rows), shares, importance
+        return gather(piece, rows), shares
 
     def _search(self, search: Search, samples: list[Tree], shape: tuple[int, int]) -> None:
         xp, model = array_library(samples), self.model
-        (states, cells, scores), weights, _ = jax.tree.map(
+        (states, cells, scores), weights = jax.tree.map(
             lambda *parts: xp.concatenate([readable(part) for part in parts]), *samples
         )
         self.loss_samples = total = len(scores)
@@ -269,6 +272,12 @@ def _among_members(shared: tuple[Model, Search], block: Tree) -> tuple[Array, Ar
 
 
 @compiled
+def decoded(code: Code, cells: Numbers) -> Tree:
+    """The decision for each row of indices."""
+    return states_first(code.spread(states_last(cells)))
+
+
+@compiled
 def _own(model: Model, code: Code, cells: Array) -> Array:
     """The feasible decision nearest to each index's."""
-    return jax.vmap(model.project)(model.decision.ravel(states_first(code.spread(states_last(cells)))))
+    return jax.vmap(model.project)(model.decision.ravel(decoded(code, cells)))

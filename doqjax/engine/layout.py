@@ -26,6 +26,11 @@ class Layout(NamedTuple):
         return self.structure.unflatten(self.leaves)
 
     @property
+    def blank(self) -> Tree:
+        """Arrays without rows, in which a file keeps the shapes and types."""
+        return jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), self.tree)
+
+    @property
     def sizes(self) -> list[int]:
         """How many real numbers each leaf holds."""
         return [leaf.size * (2 if leaf.dtype.kind == "c" else 1) for leaf in self.leaves]

@@ -87,7 +87,7 @@ def _is_plain(tree: Tree) -> bool:
 
 def _blank(inputs: Layout) -> Tree:
     """Zero inputs, which keep their shapes and types. Of a class of the user's only the leaves can be kept."""
-    blank = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), inputs.tree)
+    blank = inputs.blank
     return blank if _is_plain(blank) else tuple(jax.tree.leaves(blank))
 
 

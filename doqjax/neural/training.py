@@ -42,8 +42,6 @@ CHOOSING = Task(
 )
 """Targets are each decision's regret, in units of a regret that hardly matters."""
 
-GAMBLING = CHOOSING._replace(loss=lambda logits, regrets: (jax.nn.softmax(logits) * regrets).sum(1).mean())
-"""For inputs that leave the regrets uncertain, where the likeliest winner need not be the best bet."""
 
 FITTING = Task(
     loss=lambda outputs, values: ((outputs - values) ** 2).mean(),

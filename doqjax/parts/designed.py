@@ -56,7 +56,7 @@ class Designed(InParts):
         space, numbers = (None, None) if self.kind == "rule" else _described(self.space)
         description = {"name": "parts", "kind": self.kind, "sizes": list(self.sizes), "space": space}
         description |= {"screen": search.screen, "width": search.width, "sweeps": search.sweeps}
-        blank = jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), code.layout.tree)
+        blank = code.layout.blank
         arrays = {"centre": code.centre, "entries": code.entries, "bends": search.bends, "decision": blank}
         return description, arrays | {"space": numbers, "check": _first_decisions(self) if space is None else None}
 

@@ -17,7 +17,7 @@ from doqjax.solvers.drawing import Draw, Pilot
 from doqjax.solvers.optima import Search, exact_search, first_blocks, numerical_search, random_decisions, solve_blocks
 from doqjax.solvers.tuning import FEW_STATES, enough_states
 from doqjax.solvers.working_set import Census, WorkingSet, block_shape, calibrate
-from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable, replace, working_dtype
+from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable, working_dtype
 
 MAX_BYTES = 2**28
 """The most that the states of a working set may take."""
@@ -107,18 +107,17 @@ def prepare(
     extras = None if members is None else model.decision.ravel(members, array_library(members))
     if extras is None and objective.has_costs:
         extras = random_decisions(model, blocks, seed, amount=128)[0]
-    shares = draw.weights.reshape(shape)
+    shares = jax.device_put(draw.weights.reshape(shape))
     fields, census = calibrate(
         model, objective, blocks, shares, solved._replace(start=None) if stands_in else solved, effort, extras
     )
     _check(Census(*map(readable, census)), search, model, kept)
     fields["rows"] = fields["rows"]._replace(prepared=solved.prepared)
-    candidates = np.int32(enough_blocks)
     work = WorkingSet(
         model,
         weights=shares,
         optima=solved.decisions,
-        solved=candidates,
+        solved=np.int32(enough_blocks),
         search=search,
         extras=extras,
         size=size,
@@ -126,7 +125,7 @@ def prepare(
         slots=slots,
         **fields,
     )
-    return replace(work, weights=jax.device_put(shares)), draw
+    return work, draw
 
 
 def _pilot(model: Model, planned: Callable[[Tree], Search], blocks: Tree, given: Any) -> tuple[Search, Pilot]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from doqjax import parts
@@ -29,7 +28,7 @@ def _saved(quantizer: Sender | Team, encoders: tuple[Encoder, ...]) -> Saved:
         {"limit": each.limit, "price": each.price, "table": getattr(each, "table", None)} for each in quantizer.priced
     ]
     layout = quantizer.state
-    state = layout and jax.tree.map(lambda leaf: np.zeros((0, *leaf.shape), leaf.dtype), layout.tree)
+    state = layout and layout.blank
     description = {"name": "team", "encoders": list(descriptions), "limits": limits}
     return description, {
         "encoders": list(arrays),
