@@ -8,6 +8,7 @@ from jax import Array
 
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
+from doqjax.engine.refusal import fault
 from doqjax.engine.states import States
 from doqjax.problem import Problem
 from doqjax.solvers.drawing import by_weight
@@ -15,7 +16,21 @@ from doqjax.solvers.optima import numerical_search
 from doqjax.solvers.refining import refine
 from doqjax.solvers.working_set import in_blocks
 from doqjax.spaces import fit_decisions
-from doqjax.trees import Numbers, Tree, as_arrays, describe, held, is_concrete, length, readable, replace, working_dtype
+from doqjax.trees import (
+    Numbers,
+    Scalar,
+    Tree,
+    array_library,
+    as_arrays,
+    describe,
+    held,
+    is_concrete,
+    length,
+    readable,
+    replace,
+    take,
+    working_dtype,
+)
 
 CHECKED = 240
 """States on which a search is held against a user's `optimum`."""
@@ -39,10 +54,10 @@ def given_optima(problem: Problem, model: Model, source: States, optima: Tree | 
 
 
 class Searched(NamedTuple):
-    decisions: np.ndarray
-    best: np.ndarray
-    regrets: np.ndarray  # Of other states' optima, which shows the scale of the problem.
-    settled: bool
+    decisions: Numbers
+    best: Numbers
+    regrets: Numbers  # Of other states' optima, which shows the scale of the problem.
+    settled: Scalar
 
 
 def searched(model: Model, states: Tree) -> Searched:
@@ -50,10 +65,10 @@ def searched(model: Model, states: Tree) -> Searched:
     blind, blocks = replace(model, optimum_is=None), in_blocks(states, (1, length(states)))
     starts = np.full((1, length(states), model.dimension), np.nan, working_dtype())
     search = numerical_search(blind, blocks, np.int32(0), starts=starts)
-    own = np.resize(np.asarray(search.anchors), starts.shape[1:])[::-1]
-    scores = np.asarray(scores_of(blind, states, own)[0])
+    own = take(search.anchors, np.arange(length(states))[::-1] % length(search.anchors))
+    scores = readable(scores_of(blind, states, own)[0])
     found, best, settled = refine(blind, search, blocks, np.ones(starts.shape[:2], own.dtype), own[None], scores[None])
-    return Searched(found[0], best[0], best[0] - scores, bool(settled))
+    return Searched(found[0], best[0], best[0] - scores, settled)
 
 
 @compiled
@@ -96,28 +111,30 @@ def with_reading(model: Model, source: States) -> Model:
     return replace(model, optimum_is="decision" if is_decision else "value")
 
 
-def check_reachable(model: Model, states: Tree, given: Numbers, regret: float, name: str) -> None:
-    """Refuse optima that promise more than the space allows, by enough to move a mean regret of this size."""
+def unreachable(model: Model, states: Tree, given: Numbers, regret: Scalar, name: str) -> Scalar:
+    """A `fault` if the optima promise more than the space allows, by enough to move a mean regret of this size."""
 
-    def utility(score: Any) -> np.ndarray:
-        return np.exp(np.asarray(score, float)) if model.traits.log else np.asarray(score, float)
+    def utility(score: Any) -> Numbers:
+        xp = array_library(score)
+        return xp.exp(xp.asarray(score, float)) if model.traits.log else xp.asarray(score, float)
 
     if given is not None or model.optimum_is == "decision":
         promised, kept = map(utility, scores_of(model, states, given)[:2])
-        if (promised - kept).mean() > MATTERS * abs(regret) + 1e-5 * abs(promised).mean():
-            raise ValueError(
-                f"{name} gives decisions outside the space, which earn {(promised - kept).mean():.3g} more "
-                "than their projections"
-            )
-        return
-    states = jax.tree.map(lambda leaf: np.resize(leaf, (CHECKED, *leaf.shape[1:])), states)
+        gained = (promised - kept).mean()
+        return fault(
+            gained > MATTERS * abs(regret) + 1e-5 * abs(promised).mean(),
+            lambda: f"{name} gives decisions outside the space, which earn {gained:.3g} more than their projections",
+        )
+    states = take(states, np.arange(CHECKED) % length(states))
     _, best, _, settled = searched(model, states)
     promised = utility(jax.vmap(model.closed_form)(states))
     excess = promised - utility(best)
-    above = excess > 1e-4 * abs(promised)
     # A search may miss a peak in many of the states, but seldom in nearly all.
-    if settled and excess.mean() > MATTERS * abs(regret) and above.sum() > 0.9 * np.count_nonzero(promised):
-        raise ValueError(
+    is_general = (excess > 1e-4 * abs(promised)).sum() > 0.9 * (promised != 0).sum()
+    return fault(
+        settled & is_general & (excess.mean() > MATTERS * abs(regret)),
+        lambda: (
             f"{name} averages {promised.mean():.6g}, and no decision that a search finds earns that: they average "
             f"{utility(best).mean():.6g}. Check its units, or let it return the best decision"
-        )
+        ),
+    )

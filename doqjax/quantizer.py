@@ -34,6 +34,7 @@ class Info:
     converged: Array  # Whether the last step gained under 0.2% of the loss; for Algorithm 1, its stop rule.
     steps: Array  # Gradient steps in all.
     history: Array  # The objective's loss after each round, on the states that the round used.
+    exact: Any = None  # If False, U(g) came from a quick search and the losses are lower bounds. None in old files.
 
 
 @pytree

@@ -91,6 +91,11 @@ class Task:
             held(self.model), held(self.objective), source, given, held(members), size, seed, self.method.working_set
         )
 
+    @property
+    def is_exact(self) -> Any:
+        """Whether the working set has each state's true U(g)."""
+        return np.asarray(self.work.search.is_exact(self.model))
+
     def _flat(self, init: Any) -> Rows:
         decisions = Quantizer(self.problem, init.decisions if isinstance(init, Quantizer) else init).decisions
         if length(decisions) > self.size:
@@ -132,7 +137,7 @@ class Task:
             Quantizer(None, decisions, encoder=encoder),
             problem=self.problem,
             link=self.objective.link,
-            info=Info(readable(state.converged), readable(state.steps), loss),
+            info=Info(readable(state.converged), readable(state.steps), loss, self.is_exact),
             traced=replace(self.model, numbers=[]),
             inputs=self.model.state,
         )

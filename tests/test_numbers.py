@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import LARGE, RATE, SMALL, SQUARED, compilations, gains, normals
+from matplotlib.figure import Figure
 from scipy import optimize
 
 import doqjax as doq
@@ -97,9 +98,18 @@ def test_optima_from_a_users_own_solver():
         (lambda g: own_rate(water(g), g) / np.log(10), "the quantizer beats"),
     ],
 )
-def test_a_wrong_optimum_is_an_error(optimum, message):
+def test_a_wrong_optimum_is_an_error_or_under_jit_no_number(optimum, message):
+    quantizer = doq.Quantizer(doq.Problem(own_rate, Budget(2, 5), optimum=optimum), BOOK)
     with pytest.raises(ValueError, match=message):
-        doq.evaluate(doq.Quantizer(doq.Problem(own_rate, Budget(2, 5), optimum=optimum), BOOK), gains(SMALL))
+        doq.evaluate(quantizer, gains(SMALL))
+    assert np.isnan(jax.jit(lambda g: doq.evaluate(quantizer, g).mean_regret)(gains(SMALL)))
+
+
+@pytest.mark.parametrize("optimum", [water, lambda g: own_rate(water(g), g)])
+def test_a_right_optimum_passes_its_checks_under_jit(optimum):
+    quantizer = doq.Quantizer(doq.Problem(own_rate, Budget(2, 5), optimum=optimum), BOOK)
+    regret = jax.jit(lambda g: doq.evaluate(quantizer, g).mean_regret)(gains(SMALL))
+    assert regret == pytest.approx(doq.evaluate(doq.Quantizer(RATE, BOOK), gains(SMALL)).mean_regret, rel=1e-4)
 
 
 def test_one_number_from_optimum_is_read_as_the_states_prove():
@@ -190,6 +200,8 @@ def test_what_float32_cannot_hold_is_refused(utility, shift, message):
     quantizer = doq.Quantizer(doq.Problem(utility, Reals(1), optimum=lambda g: g), shift + np.array([[-1.0], [1]]))
     with pytest.raises(ValueError, match=message):
         doq.evaluate(quantizer, shift + normals(SMALL))
+    # An argument of `jit` is rounded before doqjax sees it, so here the states are closed over.
+    assert np.isnan(jax.jit(lambda q: doq.evaluate(q, shift + normals(SMALL)).mean_regret)(quantizer))
 
 
 def test_a_derivative_across_a_jump_is_refused_and_one_across_a_kink_is_right():
@@ -226,15 +238,22 @@ def test_a_gradient_that_is_nan_at_the_optimum_does_no_harm():
     assert doq.evaluate(quantizer, states).mean_regret == pytest.approx(2 / 7, rel=1e-3)
 
 
+def five_decisions(states):
+    return doq.design(SQUARED, states, 5).decisions
+
+
+traced_decisions = jax.jit(five_decisions)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DOQJAX_SEEDS", 3))))
-def test_shifting_scaling_reordering_and_retyping_keep_the_quality(seed):
+def test_shifting_scaling_reordering_retyping_and_jit_keep_the_quality(seed):
     random = np.random.default_rng(seed)
     states = (
         np.round(30 * random.standard_t(5, (SMALL, 1))) if seed % 2 else np.round(30 * random.normal(size=(LARGE, 1)))
     )
 
-    def loss(changed, scale=1.0, shift=0.0):
-        levels = (np.asarray(doq.design(SQUARED, changed, 5).decisions, float) - shift) / scale
+    def loss(changed, scale=1.0, shift=0.0, design=five_decisions):
+        levels = (np.asarray(design(changed), float) - shift) / scale
         return ((states - levels.T) ** 2).min(1).mean()
 
     scale, shift = 10 ** random.uniform(-9, 9), random.choice([-1, 1]) * 3e5
@@ -243,6 +262,7 @@ def test_shifting_scaling_reordering_and_retyping_keep_the_quality(seed):
         loss(states + shift, 1, shift),
         loss(np.sort(states, 0)),
         loss(states.astype("i2")),
+        loss(states, design=traced_decisions),
     ]
     np.testing.assert_allclose(losses, loss(states), rtol=0.002)
 
@@ -286,6 +306,28 @@ def test_a_design_for_a_link_is_scored_over_it():
     assert doq.evaluate(quantizer, states, link=0).mean_regret == pytest.approx(
         errors[np.arange(SMALL), cells].mean(), rel=1e-4
     )
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("optimum", [None, lambda g: g])
+def test_the_squared_regret_and_the_quantiles_are_of_the_decisions_that_arrive(log, optimum):
+    problem = doq.Problem(lambda x, g: -((x - g) ** 2).sum(), Reals(1), optimum=optimum, log=log)
+    quantizer, states = doq.Quantizer(problem, [[-1.5], [-0.5], [0.5], [1.5]]), normals(10_000)
+    errors = (np.asarray(quantizer.decisions, float).T - states) ** 2
+    regrets, chances = (
+        -np.expm1(-errors) if log else errors,
+        np.asarray(doq.channels.binary_symmetric(4, 0.1))[errors.argmin(1)],
+    )
+    report = doq.evaluate(quantizer, states, link=0.1)
+    assert report.squared_regret == pytest.approx((chances * regrets**2).sum(1).mean(), rel=1e-3)
+    reached = [(chances * (regrets <= limit)).sum(1).mean() for limit in report.regret_quantiles[[49, 89, 98]]]
+    np.testing.assert_allclose(reached, [0.5, 0.9, 0.99], atol=0.012)
+
+
+def test_a_history_says_whether_its_optima_were_exact():
+    searched = doq.design(doq.Problem(own_rate, Budget(2, 5)), gains(SMALL), 3)
+    assert doq.design(RATE, gains(SMALL), 3).info.exact and not searched.info.exact
+    assert doq.plot.convergence(searched, ax=Figure().add_subplot()).get_ylabel() == "loss, at least"
 
 
 def test_the_layer_keeps_leading_axes():

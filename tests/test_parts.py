@@ -59,8 +59,10 @@ def test_flipped_bits_cost_what_the_sum_over_all_patterns_says(summed, chance):
     sent = np.ravel_multi_index(np.asarray(summed.encode(TEST)).T, summed.sizes)
     flips = np.bitwise_count(sent[:, None] ^ np.arange(2048)).astype(int)
     errors = ((TEST[:, None] - np.asarray(summed.decisions)) ** 2).sum(-1)
-    expected = (chance**flips * (1 - chance) ** (11 - flips) * errors).sum(1).mean()
-    assert doq.evaluate(summed, TEST, link=chance).mean_regret == pytest.approx(expected, rel=0.01)
+    chances, report = chance**flips * (1 - chance) ** (11 - flips), doq.evaluate(summed, TEST, link=chance)
+    assert report.mean_regret == pytest.approx((chances * errors).sum(1).mean(), rel=0.01)
+    assert report.squared_regret == pytest.approx((chances * errors**2).sum(1).mean(), rel=0.03)
+    assert (chances * (errors <= report.regret_quantiles[89])).sum(1).mean() == pytest.approx(0.9, abs=0.02)
 
 
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=5).filter(lambda sizes: max(sizes) > 1), st.randoms())

@@ -87,7 +87,7 @@ def test_axes_take_the_problems_names_as_text():
 
 def test_curves_differ_and_their_legend_covers_none():
     def history(values):
-        return SimpleNamespace(info=SimpleNamespace(history=values))
+        return SimpleNamespace(info=SimpleNamespace(history=values, exact=True))
 
     ax = plot.convergence(history([3, 2, 1]), label="_first", ax=blank())
     plot.convergence(history([2, 1.5, 1]), label=r"$\broken{$", ax=ax)

@@ -10,11 +10,12 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from doqjax.checks import USE_FLOAT64
 from doqjax.engine import jaxprs
-from doqjax.engine.hardware import compiled
+from doqjax.engine.hardware import compiled, platform
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
+from doqjax.engine.refusal import fault
 from doqjax.optimum import MATTERS
-from doqjax.trees import Tree
+from doqjax.trees import Numbers, Scalar, Tree, array_library, is_concrete, readable
 
 AUDITED = 256
 """States that are scored again."""
@@ -55,33 +56,49 @@ def _scores(model: Model, decisions: Tree, states: Tree) -> Array:
     )
 
 
-def audit(model: Model, decisions: Tree, states: Tree, scores: np.ndarray, regret: float) -> None:
-    """Refuse `scores` that differ from the true ones by enough to move the mean utility or this mean regret."""
-    if scores.dtype != np.float32 or model.traits.black_box:
-        return
-    # Constants are widened here, since XLA would read a tiny one as 0.
-    inputs = jax.tree.map(
-        lambda leaf: _widened(np.asarray(leaf)) if isinstance(leaf.dtype, np.dtype) else leaf,
-        (model, decisions, states),
-    )
+def audit(model: Model, decisions: Tree, states: Tree, scores: Numbers, regret: Scalar) -> Scalar:
+    """A `fault` if `scores` differ from the true ones by enough to move the mean utility or this mean regret."""
+    # Under jit the audit runs where the report does, and a TPU has no float64.
+    if scores.dtype != np.float32 or model.traits.black_box or (platform() == "tpu" and not is_concrete(scores)):
+        return False
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
-        true = np.asarray(_scores(*inputs))
-    rounded = scores.astype(float)
-    if model.traits.log:
-        true, rounded = np.exp(true), np.exp(rounded)
-    elif np.mean((rounded == 0) & (true != 0) & (abs(true) < 1e-30)) > MATTERS:
-        raise ValueError(
-            "the utility underflows to 0 in float32: return its logarithm and pass log=True, or " + USE_FLOAT64
+        # Constants are widened here, since XLA would read a tiny one as 0.
+        inputs = jax.tree.map(
+            lambda leaf: _widened(readable(leaf)) if isinstance(leaf.dtype, np.dtype) else leaf,
+            (model, decisions, states),
         )
-    if (np.isfinite(true) != np.isfinite(rounded)).any():
-        raise ValueError("the utility overflows in float32: return its logarithm and pass log=True, or " + USE_FLOAT64)
-    true, errors = true[np.isfinite(true)], (rounded - true)[np.isfinite(true)]
-    if not len(true):
-        return
+        true, rounded = readable(_scores(*inputs)), _widened(readable(scores))
+        if model.traits.log:
+            true, rounded = map(array_library(true, rounded).exp, (true, rounded))
+        return _out_of_range(true, rounded, model.traits.log) | _too_coarse(true, rounded, regret)
+
+
+def _out_of_range(true: Numbers, rounded: Numbers, log: bool) -> Scalar:
+    xp, remedy = array_library(true, rounded), "in float32: return its logarithm and pass log=True, or " + USE_FLOAT64
+    underflows = not log and ((rounded == 0) & (true != 0) & (abs(true) < 1e-30)).mean() > MATTERS
+    overflows = (xp.isfinite(true) != xp.isfinite(rounded)).any()
+    return fault(underflows, lambda: f"the utility underflows to 0 {remedy}") | fault(
+        overflows, lambda: f"the utility overflows {remedy}"
+    )
+
+
+def _too_coarse(true: Numbers, rounded: Numbers, regret: Scalar) -> Scalar:
+    xp = array_library(true, rounded)
+    counts, errors = xp.isfinite(true), rounded - true
+
+    def mean(values: Numbers) -> Scalar:
+        return xp.where(counts, values, 0).sum() / xp.maximum(counts.sum(), 1)
+
+    def spread(values: Numbers) -> Scalar:
+        return mean((values - mean(values)) ** 2) ** 0.5
+
     # Errors that average out do no harm, and neither do those that are nothing beside the utility's spread.
-    bias, floor = abs(errors.mean()) - 3 * errors.std() / len(errors) ** 0.5, 1e-5 * (true.std() or abs(true).mean())
-    if bias > MATTERS * abs(regret) + floor or np.median(abs(errors)) > abs(regret) / 3 + floor:
-        raise ValueError(
-            f"float32 rounds the states or the utility by about {abs(errors).mean():.2g}, which would change a "
+    bias = abs(mean(errors)) - 3 * spread(errors) / xp.maximum(counts.sum(), 1) ** 0.5
+    floor = 1e-5 * xp.where(spread(true) > 0, spread(true), mean(abs(true)))
+    return fault(
+        (bias > MATTERS * abs(regret) + floor) | (mean(abs(errors) > abs(regret) / 3 + floor) > 0.5),
+        lambda: (
+            f"float32 rounds the states or the utility by about {mean(abs(errors)):.2g}, which would change a "
             f"mean regret of {regret:.2g}: {USE_FLOAT64}"
-        )
+        ),
+    )

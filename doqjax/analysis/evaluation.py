@@ -18,23 +18,24 @@ from doqjax.engine.black_box import reporting
 from doqjax.engine.devices import gather
 from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.model import Model, feasible, model_of
-from doqjax.engine.refusal import refuse
+from doqjax.engine.refusal import fault, refuse, spoiled
 from doqjax.engine.scoring import states_last
 from doqjax.engine.states import States
 from doqjax.limits import Entropy, MeanCost, PricedLimit
-from doqjax.optimum import MATTERS, check_reachable, given_optima, with_reading
+from doqjax.optimum import MATTERS, given_optima, unreachable, with_reading
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.drawing import by_weight
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
-from doqjax.trees import Tree, array_library, held, is_concrete, length, readable
+from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable
 
 _DESIGNED_FOR = {
     "mean": ("mean_utility", "mean_regret"),
     "relative": ("relative_loss",),
     "squared": ("squared_regret",),
 }
+_COUNTS = {"null_states", "settled"}
 
 
 def evaluate(
@@ -128,9 +129,9 @@ def evaluate(
         fields["limits"] = tuple(
             _spending(measurement, at, limit, fields["entropy"]) for at, limit in enumerate(limits)
         )
-        if is_concrete(fields, model, quantizer, source.data, source.weights):
-            _check(measurement, fields, scored)
-        else:
+        figures = {name: fields[name] for name in fields.keys() - _COUNTS}
+        fields |= spoiled(figures, _faults(measurement, fields, scored))
+        if not is_concrete(fields, model, quantizer, source.data, source.weights):
             seamless = isinstance(quantizer.encoder, BestUtility) and problem is observations is channel.matrix is None
             fields = _with_refusals(measurement, fields, seamless, shadow)
     fields |= quantizer.further_figures(lambda other: evaluate(other, states, problem=problem, **shared))
@@ -180,24 +181,29 @@ def _chosen(model: Model, code: Any, states: Tree, cells: Array) -> tuple[Tree, 
     return decisions, jax.vmap(lambda x, g: model.plain_score(x, model.features(g)))(decisions, states)
 
 
-def _check(measurement: Measurement, fields: dict[str, Any], problem: Problem) -> None:
-    """Refuse figures that rounding, or a user's wrong optimum, has changed."""
-    model, regret = measurement.model, float(fields["mean_regret"])
+def _faults(measurement: Measurement, fields: dict[str, Any], problem: Problem) -> Scalar:
+    """Whether rounding, or a user's wrong optimum, has changed the figures. Outside `jit` that is an error."""
+    model, code, regret, utility = held(
+        (measurement.model, measurement.scoring.code, fields["mean_regret"], fields["mean_utility"])
+    )
     raw, states, cells, _ = _some(measurement, AUDITED)
-    decisions, scores = _chosen(model, measurement.scoring.code, states, cells)
-    audit(model, decisions, raw, np.asarray(scores), regret)
+    decisions, scores = _chosen(model, code, states, cells)
+    rounded = audit(model, decisions, raw, scores, regret)
     search, given = measurement.scoring.search, measurement.given
     if search is None or search.kind == "finite" or (problem.definition.recipe and given is None):
-        return
+        return rounded
     name = "the problem's optimum" if given is None else "optima="
-    beaten = float(measurement.averages["beaten"].result()[0])
-    if beaten > MATTERS * regret + 1e-6 * abs(fields["mean_utility"]):
-        raise ValueError(
-            f"the quantizer beats {name} by {beaten:.3g} on average, beside a mean regret of {regret:.3g}. Correct "
+    lead = measurement.averages["beaten"].result()[0]
+    beaten = fault(
+        lead > MATTERS * regret + 1e-6 * abs(utility),
+        lambda: (
+            f"the quantizer beats {name} by {lead:.3g} on average, beside a mean regret of {regret:.3g}. Correct "
             "it, or leave it out so that U(g) is searched for"
-        )
+        ),
+    )
     _, states, _, optima = _some(measurement, 16 * AUDITED)
-    check_reachable(model, states, given and model.decision.ravel(optima, array_library(optima)), regret, name)
+    optima = given and model.decision.ravel(optima, array_library(optima))
+    return rounded | beaten | unreachable(model, states, optima, regret, name)
 
 
 def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: bool, shadow: Any) -> dict[str, Any]:
@@ -208,7 +214,7 @@ def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: b
     quantizer, model, data = measurement.quantizer, measurement.model, measurement.source.data
     encoder_reads = (quantizer.encoder, measurement.seen.data, quantizer if quantizer.encoder.needs_model else ())
     jumps = _jumps(measurement)
-    for name in fields.keys() - {"null_states", "settled"}:
+    for name in fields.keys() - _COUNTS:
         if name.endswith("_error") or name == "regret_quantiles":
             everything = (encoder_reads, model, measurement.scoring.link, data, measurement.source.weights)
             fields[name] = refuse(fields[name], everything, f"a report's {name}")

@@ -23,7 +23,7 @@ from doqjax.links import Link
 from doqjax.objective import is_null
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
-from doqjax.solvers import drawing
+from doqjax.solvers import drawing, noise
 from doqjax.solvers.optima import Search, numerical_search, optimal_scores, solve
 from doqjax.solvers.refining import refine
 from doqjax.solvers.working_set import block_shape, in_blocks
@@ -44,6 +44,14 @@ class Scoring(NamedTuple):
     search: Search | None  # Given where U(g) is cheap enough for every state.
 
 
+class Luck(NamedTuple):
+    """What a noisy link does to each state's score."""
+
+    size: Array  # The score whose utility is the unit of `variance`.
+    variance: Array  # Of the utility.
+    drawn: Array  # The score of one random outcome.
+
+
 def _score_block(mapper: Callable[..., Tree], scoring: Scoring, block: Tree) -> dict[str, Any]:
     model, code, link, metrics, search = scoring
     states, cells, given = block
@@ -56,11 +64,7 @@ def _score_block(mapper: Callable[..., Tree], scoring: Scoring, block: Tree) -> 
         }
         return {"score": mapper(model.plain_score, x, features), "metrics": measured}
 
-    def mean(results: dict[str, Any], chances: Array) -> dict[str, Any]:
-        means = jax.tree.map(lambda values: jnp.where(chances > 0, chances * values, 0).sum(0), results)
-        return means | {"score": jax.nn.logsumexp(results["score"], 0, chances)} if model.traits.log else means
-
-    results = link.outcomes(measure, cells, mean)
+    results = link.outcomes(measure, cells, functools.partial(_over_outcomes, model, cells))
     if search is None:
         return results
     if search.kind == "given":
@@ -71,6 +75,21 @@ def _score_block(mapper: Callable[..., Tree], scoring: Scoring, block: Tree) -> 
     return results | {
         "best": optimal_scores(model, search, states, optima.decisions) if mapper is _differentiably else optima.best
     }
+
+
+def _over_outcomes(model: Model, cells: Array, results: dict[str, Any], chances: Array) -> dict[str, Any]:
+    """Each state's means over what its index may arrive as, and how its score varies about the mean."""
+    scores, possible = results["score"], chances > 0
+    means = jax.tree.map(lambda values: jnp.where(possible, chances * values, 0).sum(0), results)
+    mean = jax.nn.logsumexp(scores, 0, chances) if model.traits.log else means["score"]
+    # Relative to the mean, so that the squares of very small or large utilities stay within range.
+    size = jnp.where(jnp.isfinite(mean) & (mean != 0), mean, 0 if model.traits.log else 1)
+    ratios = jnp.exp(scores - size) - jnp.exp(mean - size) if model.traits.log else (scores - mean) / size
+    variance = (chances * jnp.where(possible, ratios, 0) ** 2).sum(0)
+    luck = noise.uniform(noise.mix(noise.seed_from(cells), len(scores)), mean.shape)
+    reached = jnp.cumsum(chances, 0)
+    drawn = jnp.take_along_axis(scores, (reached < luck * reached[-1]).sum(0)[None], 0, mode="clip")[0]
+    return means | {"score": mean, "luck": Luck(size, variance, held(drawn))}
 
 
 def _differentiably(function: Callable[..., Tree], *blocks: Tree) -> Tree:
@@ -116,7 +135,8 @@ class Measurement:
                     self.first = (raw, cells, given, held(weights))
                 if self.scoring.search is None:
                     pilot = pilot or self._pilot(members, held((states, weights)), shape)
-                    samples.append(self._sample(pilot[1], (states, cells, results["score"]), weights, wanted))
+                    piece = (states, cells, results["score"], results.get("luck"))
+                    samples.append(self._sample(pilot[1], piece, weights, wanted))
                 bar.update(rows.stop - rows.start)
         if pilot:
             self._search(pilot[0], samples, shape)
@@ -161,13 +181,14 @@ class Measurement:
                 weighted = values if weights is None else values * weights
                 self.by_index[name] += weight_by_cell(readable(cells), weighted, self.quantizer.code.sizes)
         if "best" in results:
-            self._add_losses(results["score"], results["best"], weights, QUANTILE_STATES / self.source.count)
+            kept = QUANTILE_STATES / self.source.count
+            self._add_losses(results["score"], results.get("luck"), results["best"], weights, kept)
 
     def _utility(self, score: Any) -> Any:
         xp = array_library(score)
         return xp.exp(xp.asarray(score, float)) if self.model.traits.log else xp.asarray(score, float)
 
-    def _add_losses(self, score: Any, found: Any, weights: Any, kept: float) -> None:
+    def _add_losses(self, score: Any, luck: Luck | None, found: Any, weights: Any, kept: float) -> None:
         xp = array_library(score, found, self.feasible)
         # A feasible decision cannot beat U(g), so where one does, U(g) was found too low.
         best = xp.where(self.feasible & (score > found), score, found)
@@ -185,7 +206,13 @@ class Measurement:
         live = weights if is_concrete(nulls) and nulls == 0 else ~null * (1 if weights is None else weights)
         self.averages["relative"].add(relative, live)
         self.averages["regret"].add(regret, weights)
-        self.averages["squared"].add(regret * regret, weights)
+        squared = regret * regret
+        if luck is not None:
+            squared, regret = (
+                squared + self._utility(luck.size) ** 2 * luck.variance,
+                utility - self._utility(luck.drawn),
+            )
+        self.averages["squared"].add(squared, weights)
         self.averages["beaten"].add(held(utility - self._utility(found)), weights)
         rows = drawing.shuffle(len(score), int(np.clip(kept * len(score), 1, len(score))))
         self.regrets.append(gather(held((regret, np.ones(len(score), bool) if weights is None else weights)), rows))
@@ -207,7 +234,7 @@ class Measurement:
 
     def _sample(self, pilot: drawing.Pilot, piece: Tree, weights: Any, wanted: int) -> tuple[Tree, Any]:
         """Some rows of a piece, and the weights that they stand for."""
-        (states, _, scores), total = piece, length(piece)
+        (states, _, scores, _), total = piece, length(piece)
         if self.source.count <= wanted:
             return piece, np.ones(total, working_dtype()) if weights is None else weights
         amount = max(1, wanted * total // self.source.count)
@@ -220,7 +247,7 @@ class Measurement:
 
     def _search(self, search: Search, samples: list[Tree], shape: tuple[int, int]) -> None:
         xp, model = array_library(samples), self.model
-        (states, cells, scores), weights = jax.tree.map(
+        (states, cells, scores, luck), weights = jax.tree.map(
             lambda *parts: xp.concatenate([readable(part) for part in parts]), *samples
         )
         self.loss_samples = total = len(scores)
@@ -239,7 +266,7 @@ class Measurement:
         if not is_concrete(model, states):
             moving = optimal_scores(model, search, states_last(states), found.T)
             best = best + jnp.where(jnp.isfinite(best), moving - held(moving), 0)
-        self._add_losses(scores, best, weights, 1.0)
+        self._add_losses(scores, luck, best, weights, 1.0)
 
     def fields(self) -> dict[str, Any]:
         means = {name: average.result() for name, average in self.averages.items()}

@@ -41,7 +41,8 @@ class Report:
         squared_regret: E[(U − u)²] (eq. 7).
         relative_loss: E[(U − u) / |U|] (eq. 32), over the states where U is not 0; NaN if there are none.
         utility_loss: 1 − E[u] / E[U], with the sign that makes it positive.
-        regret_quantiles: The regrets that 1%, 2%, ..., 99% and 99.9% of a sample of the states stay within.
+        regret_quantiles: The regrets that 1%, 2%, ..., 99% and 99.9% of a sample of the states stay within. Over
+            a noisy link these and the squared regret are of the decisions that arrive.
         shares: Shape (M,): how often each index is sent. With several parts or senders, a row for each.
         entropy: Of the index, in bits: the sum of `entropies`, which has an entry for each part or sender.
         central_regret: For several senders, the mean regret of one sender who sees everything; otherwise None.

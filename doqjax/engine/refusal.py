@@ -1,6 +1,7 @@
-"""Derivatives that would be wrong are refused, but only if someone asks for them."""
+"""Refuses what would be wrong: a derivative, if someone asks for it, and a result that fails a check."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -70,3 +71,17 @@ def refuse(values: Tree, sources: Tree, reason: str, when: Any = True) -> Tree:
     traced = [leaf for leaf in jax.tree.leaves(sources) if not is_concrete(leaf)]
     zero = _guard(reason, traced) if is_concrete(when) else _spoil(when, traced)
     return jax.tree.map(lambda value: value + zero, values)
+
+
+def fault(when: Any, message: Callable[[], str]) -> Any:
+    """Raise an error if `when`. Under `jit` nothing can be raised, so pass the result on to `spoiled`."""
+    if is_concrete(when) and when:
+        raise ValueError(message())
+    return when
+
+
+def spoiled(values: Tree, when: Any) -> Tree:
+    """`values`, or NaN with NaN derivatives if a `fault` was found."""
+    if is_concrete(when):
+        return values
+    return jax.tree.map(lambda value: value * jnp.where(when, jnp.nan, 1), values)

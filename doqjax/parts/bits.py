@@ -58,8 +58,7 @@ class Flips:
         bits, p, states = sum(widths(self.sizes)), self.chance, cells.shape[1]
         places, outcomes = np.arange(bits), np.arange(len(self.matrix))
         some_flip = -jnp.expm1(bits * jnp.log1p(-p))
-        # The block's own indices seed its flips, so that no two blocks share them.
-        seed = noise.mix(noise.bits(jnp.uint32(0), cells.shape), cells).sum(dtype=np.uint32)
+        seed = noise.seed_from(cells)
 
         def listed(outcome: Array) -> Array:
             return outcome >> places & 1

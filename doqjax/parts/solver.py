@@ -159,7 +159,7 @@ class PartRounds:
         inputs = (task.model, task.source.data, task.source.weights, shape.decoder)
         entries, history = refuse((code.entries, history), inputs, "the design of a code in parts")
         before, last = readable(state.history)[-2:]
-        info = Info(before - last < SETTLED * abs(last), state.progress.step, history)
+        info = Info(before - last < SETTLED * abs(last), state.progress.step, history, task.is_exact)
         return _quantizer(task, replace(code, entries=entries), encoder, info, shape.space, shape.kind)
 
 

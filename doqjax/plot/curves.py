@@ -108,7 +108,8 @@ def convergence(quantizer: Quantizer, *, label: str | None = None, ax: Axes | No
     if quantizer.info is None:
         raise ValueError("this quantizer was not designed here, so it has no history")
     ax, history = axes(ax), np.asarray(quantizer.info.history)
-    ax.set(xlabel="round", ylabel="loss")
+    is_bound = quantizer.info.exact is not None and not quantizer.info.exact
+    ax.set(xlabel="round", ylabel="loss, at least" if is_bound else ax.get_ylabel() or "loss")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     _curve(ax, 1 + np.arange(len(history)), history, label, markevery=1 + len(history) // 25)
     return ax

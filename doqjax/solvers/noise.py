@@ -36,6 +36,11 @@ def bits(seed: Any, shape: tuple[int, ...]) -> Array:
     return mix(seed, jnp.arange(math.prod(shape), dtype=np.uint32)).reshape(shape)
 
 
+def seed_from(cells: Array) -> Array:
+    """A seed from a block's indices, so that no two blocks share their draws."""
+    return mix(bits(np.uint32(0), cells.shape), cells).sum(dtype=np.uint32)
+
+
 def uniform(seed: Any, shape: tuple[int, ...]) -> Array:
     """Strictly between 0 and 1."""
     return ((bits(seed, shape) >> 9).astype(float) + 0.5) / 2**23

@@ -277,7 +277,7 @@ class TeamRounds:
         inputs = self.seen[0].layout if self.seen else model.state
         inputs = inputs if self.one_view else Layout.of(tuple(each.layout.tree for each in self.seen))
         common: dict[str, Any] = {
-            "info": Info(state.converged, state.steps, history),
+            "info": Info(state.converged, state.steps, history, task.is_exact),
             "traced": model,
             "inputs": inputs,
         }

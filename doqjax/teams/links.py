@@ -47,8 +47,7 @@ class Links:
         if math.prod(self.sizes) <= LISTED:
             every, chances = all_outcomes(self.matrices, cells, self.sizes)
             return mean(lax.map(lambda own: measure(own[:, None] + 0 * cells), every.T), chances)
-        # The block's own indices seed its draws, so that no two blocks share them.
-        seed = noise.mix(noise.bits(np.uint32(0), cells.shape), cells).sum(dtype=np.uint32)
+        seed = noise.seed_from(cells)
 
         def drawn(draw: Array) -> Tree:
             return measure(
