@@ -139,3 +139,16 @@ def test_arrays(tmp_path, seed):
     options = {"state_shape": shape[1:]} if (last and kind[0] != "v") or random.random() < 0.3 else {}
     answers = {"variable": "run.H" if inside else "H", "sample_axis": -1 if last else 0}
     np.testing.assert_array_equal(read_with_answers(path, answers, **options), truth)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("top", [[], ['"Loads, in kW"'], ["Loads", ""], ['"Two', 'lines"']])
+def test_a_file_that_pandas_parses_on_several_cores(tmp_path, top, ending):
+    numbers, path = np.random.default_rng(0).integers(10**6, size=(250_000, 3)) / 1000, tmp_path / "large.csv"
+    lines = [*top, '"day","a","b","c"', *(f"d{at},{a},{b},{c}" for at, (a, b, c) in enumerate(numbers.tolist()))]
+    path.write_text(ending.join([*lines, "Total,1,2,3"]), newline="")
+    np.testing.assert_allclose(read_states(path), numbers, rtol=1e-15)
+    lines[200_000] = "d,1,2 kW,3"
+    path.write_text(ending.join(lines), newline="")
+    with pytest.raises(ValueError, match="line 200001, column b, holds '2 kW'"):
+        read_states(path)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import itertools
+import mmap
 import re
 import statistics
 import warnings
@@ -19,11 +20,14 @@ from doqjax.files import safety
 from doqjax.files.cells import EMPTY, LABEL, SUMMARY, decimal_mark, kind_of, to_number
 from doqjax.files.safety import PathLike, check_size, check_zip
 
+Bytes = bytes | mmap.mmap
+
 _SAMPLED_LINES = 100
 _NO_SEPARATOR, _NO_MARK = "\x1f", "\x1e"  # No file has these, so they stand for no separator and no decimal mark.
 _VALUES = ("number", "time", "broken")
 # A spreadsheet's errors start with # too, and so does a header whose first name is #.
 _COMMENT = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*(?:"?#(?![A-Z/0]+[!?]|N/A|#*"?[,;\t|])|%(?![,;\t|])).*', re.MULTILINE)
+_QUOTED = re.compile(rb'(?:^|(?<=[,;\t|]))"[^"]*"(?=[,;\t|\n])')
 _UNIT = re.compile(r"[\[(].*[\])]|[-=:%]*|units?|[µumkMG]?(Wh?|VA?|A|s|Hz|m|g|J|varh?)|dBm?|°.|h|min", re.IGNORECASE)
 
 
@@ -48,11 +52,21 @@ def read_table(path: PathLike, header: bool | None, decimal: str | None, sheet: 
     suffix = Path(path).suffix.lower()
     if suffix == ".xlsx":
         return _read_workbook(path, header, decimal, sheet)
-    data = _unpack(path) if suffix == ".gz" else Path(path).read_bytes()
+    is_plain = suffix != ".gz" and Path(path).is_file() and Path(path).stat().st_size > 0
+    data = _mapped(path) if is_plain else _unpack(path) if suffix == ".gz" else Path(path).read_bytes()
+    if data.find(b"\r") >= 0:
+        data = bytes(data).replace(b"\r\n", b"\n")
+        is_plain, data = is_plain and b"\r" not in data, data.replace(b"\r", b"\n")
     try:
-        return _parse(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data, header, decimal)
+        return _parse(data, header, decimal, path=path if is_plain else None)
     except (_NoTable, csv.Error) as error:
-        raise ValueError("it is not text in UTF-8; save it as that" if b"\0" in data else str(error)) from error
+        reason = "it is not text in UTF-8; save it as that" if data.find(b"\0") >= 0 else str(error)
+        raise ValueError(reason) from error
+
+
+def _mapped(path: PathLike) -> Bytes:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _unpack(path: PathLike) -> bytes:
@@ -86,10 +100,15 @@ def _read_workbook(path: PathLike, header: bool | None, decimal: str | None, she
     return _parse(text.getvalue().encode(), header, decimal, ",")
 
 
-def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str | None = None) -> Table:
-    """Lines from all over the file tell how to split it. What each column holds is judged later, from all of it."""
+def _parse(
+    data: Bytes, header: bool | None, decimal: str | None, separator: str | None = None, path: PathLike | None = None
+) -> Table:
+    """Lines from all over the file tell how to split it. What each column holds is judged later, from all of it.
+
+    `path` names a file with the same lines as `data`.
+    """
     commented = data
-    if b"#" in data or b"%" in data:
+    if (data.find(b"#") >= 0 or data.find(b"%") >= 0) and _COMMENT.search(data):
         data = _COMMENT.sub(b"", data)
     lines = _sample(data)
     separator = separator or _separator(lines)
@@ -102,14 +121,14 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
     if not kinds:
         raise _NoTable("it holds no table of numbers")
 
-    above, body = _top(_rows(_lines(data), separator), kinds, width, header)
+    above, body = _top(_rows(_decoded(_raw_lines(data)), separator), kinds, width, header)
     headers = _headers(above, kinds) or _commented_header(commented, body[0].line, separator, width)
     if not headers:
         title = above[-1] if above and above[-1].line == body[0].line - 1 else None
         if separator in ", " and _is_one_column(
             sample + [row.cells for row in body], separator, above, header, decimal
         ):
-            return _parse(commented, header, decimal, _NO_SEPARATOR)
+            return _parse(commented, header, decimal, _NO_SEPARATOR, path)
         if header or (header is None and _is_header([row.cells for row in body], kinds)):
             headers, above, body = [body[0].cells], body[:1], body[1:]
         elif title and header is None:
@@ -126,26 +145,33 @@ def _parse(data: bytes, header: bool | None, decimal: str | None, separator: str
     # One column keeps a NaN as text, which tells a row of them from an empty row.
     missing = {at: [""] if at == min(kinds) else [*EMPTY, "NaN", "NA", "N/A", "NULL"] for at in names}
     frame = _frame(
-        data, body[0].line, width, names=names, sep=r"\s+" if separator == " " else separator,
+        data, path if data is commented else None, body[0].line, width, names=names,
+        sep=r"\s+" if separator == " " else separator,
         decimal=mark or _NO_MARK, skipinitialspace=separator + " " in text, na_values=missing, keep_default_na=False,
         **_precision(data, text, mark),
     )  # fmt: skip
     return Table(frame, headers, separator, mark, decimal is not None)
 
 
-def _lines(data: bytes) -> Iterator[str]:
-    return (line.decode("utf-8-sig", "replace") for line in io.BytesIO(data))
+def _raw_lines(data: Bytes, skip: int = 0) -> Iterator[bytes]:
+    """The lines. After the first four, each line that is shorter than `skip` is followed by a gap of about that."""
+    start = 0
+    for count in itertools.count(1):
+        end = data.find(b"\n", start) + 1 or len(data)
+        if start >= end:
+            return
+        yield data[start:end]
+        start = (data.find(b"\n", end + skip) + 1 or len(data)) if count > 3 and skip > end - start else end
 
 
-def _sample(data: bytes) -> list[str]:
-    file, lines = io.BytesIO(data), []
-    while line := file.readline():
-        lines.append(line)
-        if len(data) > 2**12 and len(lines) > 3 and (skip := len(data) // _SAMPLED_LINES) > len(line):
-            file.seek(skip, io.SEEK_CUR)
-            file.readline()
+def _decoded(lines: Iterable[bytes]) -> Iterator[str]:
+    return (line.decode("utf-8-sig", "replace") for line in lines)
+
+
+def _sample(data: Bytes) -> list[str]:
+    lines = _raw_lines(data, len(data) // _SAMPLED_LINES if len(data) > 2**12 else 0)
     # A line with an odd number of quotes is part of a cell with a line break.
-    return list(_lines(b"".join(line if line.count(b'"') % 2 == 0 else line.replace(b'"', b"") for line in lines)))
+    return list(_decoded(line if line.count(b'"') % 2 == 0 else line.replace(b'"', b"") for line in lines))
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[_Row]:
@@ -236,9 +262,9 @@ def _headers(above: list[_Row], kinds: dict[int, str]) -> list[list[str]]:
     return [row.cells for row in rows]
 
 
-def _commented_header(data: bytes, start: int, separator: str, width: int) -> list[list[str]]:
+def _commented_header(data: Bytes, start: int, separator: str, width: int) -> list[list[str]]:
     """The names in a comment just above the data, as `numpy.savetxt` writes them."""
-    lines = itertools.islice(_lines(data), max(start - 2, 0), start - 1)
+    lines = itertools.islice(_decoded(_raw_lines(data)), max(start - 2, 0), start - 1)
     rows = [row.cells for row in _rows((line[1:] for line in lines if line[0] in "#%"), separator)]
     return [row for row in rows if len(row) == width > 1 and all(kind_of(cell) == "text" for cell in row)]
 
@@ -297,7 +323,7 @@ def _is_header(rows: list[list[str]], kinds: dict[int, str]) -> bool:
     return False
 
 
-def _precision(data: bytes, sample: str, decimal: str | None) -> dict[str, Any]:
+def _precision(data: Bytes, sample: str, decimal: str | None) -> dict[str, Any]:
     """Before version 3.1, pandas keeps only 17 digits by default, and counts leading zeros among them."""
     if tuple(map(int, pandas.__version__.split(".")[:2])) >= (3, 1):
         return {}
@@ -310,11 +336,16 @@ def _precision(data: bytes, sample: str, decimal: str | None) -> dict[str, Any]:
     return {"float_precision": "round_trip" if decimal == "." else "legacy"}
 
 
-def _frame(data: bytes, start: int, width: int, **options: Any) -> pandas.DataFrame:
+def _frame(data: Bytes, path: PathLike | None, start: int, width: int, **options: Any) -> pandas.DataFrame:
     """The rows from line `start` on. Cells beyond `width` are an error."""
-    file = io.BytesIO(data)
-    for _ in range(start - 1):
-        file.readline()
+    top = list(itertools.islice(_raw_lines(data), start - 1))
+    # pandas uses all the cores only on a named file. It skips rows there, which an open quote makes longer than lines.
+    file: Any
+    if path and not any(b'"' in _QUOTED.sub(b"", line) for line in top):
+        file, options = Path(path).absolute(), options | {"skiprows": len(top)}
+    else:
+        file = io.BytesIO(data)
+        file.seek(sum(map(len, top)))
     # pandas types each stretch of a long column apart, so numbers and text may mix.
     with warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
         warnings.simplefilter("error", pandas.errors.ParserWarning)
