@@ -12,7 +12,7 @@ from doqjax.engine.layout import Layout
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import Cells, Pairs, PerSlot, choose, per_state, width
 from doqjax.limits import MeanCost
-from doqjax.links import Perfect
+from doqjax.links import Perfect, saved_link
 from doqjax.objective import Objective
 from doqjax.trees import Scalar, Tree, length, pytree, replace, static
 
@@ -103,7 +103,12 @@ class Priced:
             | ({"table": limit.table} if isinstance(limit, MeanCost) else {})
             for limit in objective.limits
         ]
-        arrays = {"tolls": self.tolls, "anchors": self.anchors, "unit": objective.unit, "link": objective.link.matrix}
+        arrays = {
+            "tolls": self.tolls,
+            "anchors": self.anchors,
+            "unit": objective.unit,
+            "link": saved_link(objective.link),
+        }
         return {"kind": "priced", "objective": objective.kind, "optimum_is": self.optimum_is}, arrays | {
             "limits": limits
         }

@@ -1,20 +1,29 @@
 """What happens to an index between the sender and the receiver. Nothing else asks whether a link is perfect."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from doqjax.channels import binary_symmetric
-from doqjax.engine import scoring
-from doqjax.engine.hardware import fenced, repeat
+from doqjax.engine import noise, scoring
+from doqjax.engine.hardware import compiled, fenced, hardware
 from doqjax.engine.scoring import Blur, Cells, Choice, Pairs, PerPair, PerSlot, PerState, Rows
 from doqjax.engine.slopes import finite
-from doqjax.trees import Tree, as_numbers, is_concrete, pytree
+from doqjax.trees import Scalar, Tree, array_library, as_numbers, held, is_concrete, pytree
+
+Chances = Float[Array, "sent received"]
+
+LISTED_BITS, DRAWS = 6, 8
+"""A design over more flipped bits than this draws so many patterns with a flip, in place of listing all."""
+FACTOR_BITS = 5
+"""Flipped bits act so many at a time. A smaller matrix product takes no less time."""
 
 
 class Batch(NamedTuple):
@@ -23,6 +32,7 @@ class Batch(NamedTuple):
     block: Tree
     weights: PerState
     cells: Cells
+    worth: PerState | None = None  # What each state expects of its index, if that is known.
 
 
 class Sums(NamedTuple):
@@ -38,8 +48,12 @@ class Sums(NamedTuple):
 
 class Link(Protocol):
     @property
-    def matrix(self) -> Float[Array, "slots slots"] | None:
-        """The chance that each index arrives as each other one, or None if it always arrives as it is."""
+    def ways(self) -> int:
+        """In how many ways an index may arrive."""
+
+    @property
+    def factors(self) -> tuple[Chances, ...]:
+        """The matrices whose Kronecker product is the link's matrix. A perfect link has none."""
 
     def expected(self, values: Array) -> Array:
         """The mean, for each index sent, of values that belong to the decisions."""
@@ -63,9 +77,6 @@ class Link(Protocol):
     def gains(self, pairs: Pairs, decisions: Rows, trials: Rows, block: Tree, tolls: PerSlot) -> PerPair:
         """What each state would gain, choosing anew, if one decision alone gave way to its trial."""
 
-    def numbering(self, worth: Callable[[], Array], slots: int) -> Any:
-        """A better order of the decisions. `worth()[i, j]` is what cell i is worth when it arrives as j."""
-
 
 def _valued(pairs: Pairs, slopes: bool) -> Callable[..., Tree]:
     """One pair's value and, with `slopes`, its derivatives by the rest and by the products."""
@@ -83,7 +94,7 @@ def _valued(pairs: Pairs, slopes: bool) -> Callable[..., Tree]:
 class Perfect:
     """Every index arrives as it was sent, so each state needs only its own decision's gradient."""
 
-    matrix = None
+    ways, factors = 1, ()
 
     def expected(self, values: Array) -> Array:
         return values
@@ -102,7 +113,7 @@ class Perfect:
     def sums(
         self, pairs: Pairs, decisions: Rows, batch: Batch, margin: PerState, versus: Rows | None, slopes: bool
     ) -> Sums:
-        (block, weights, cells), slots = batch, len(decisions)
+        (block, weights, cells, _), slots = batch, len(decisions)
 
         def parts(decisions: Rows) -> tuple[Array, list[Array]]:
             factors, rest = jax.vmap(pairs.split)(decisions)
@@ -129,24 +140,27 @@ class Perfect:
         rival = jnp.where(cells == np.arange(len(tolls))[:, None], second, best)
         return jnp.fmax(scoring.table(pairs, trials, block) - tolls[:, None], rival) - best
 
-    def numbering(self, worth: Callable[[], Array], slots: int) -> Any:
-        return slice(None)
-
 
 @pytree
 class Noisy:
-    """Index i arrives as j with chance `matrix[i, j]`, so every state has a say in every decision."""
+    """An index may arrive as any other, so every state has a say in every decision."""
 
-    matrix: Float[Array, "slots slots"]
+    factors: tuple[Chances, ...]  # One for each digit of the index, on which they act independently.
+
+    @property
+    def ways(self) -> int:
+        return math.prod(map(len, self.factors))
 
     def expected(self, values: Array) -> Array:
-        return jnp.matmul(self.matrix, values, precision="highest")
+        return _through(self.factors, values)
 
     def arrived(self, sums: Array) -> Array:
-        return jnp.matmul(self.matrix.T, sums, precision="highest")
+        return _through([factor.T for factor in self.factors], sums)
 
     def _chances(self, cells: Cells) -> PerPair:
-        return scoring.spread(self.matrix, cells)
+        digits = jnp.unravel_index(cells, tuple(map(len, self.factors)))
+        each = [scoring.spread(*pair) for pair in zip(self.factors, digits, strict=True)]
+        return functools.reduce(lambda high, low: (high[:, None] * low).reshape(-1, *cells.shape), each)
 
     def choose(
         self, pairs: Pairs, decisions: Rows, block: Tree, tolls: PerSlot, blur: Blur | None, used: Any
@@ -154,13 +168,13 @@ class Noisy:
         return scoring.choose_in(self.expected(scoring.table(pairs, decisions, block)), tolls, blur)
 
     def outcomes(self, measure: Callable[[Cells], Tree], cells: Cells, mean: Callable[..., Tree]) -> Tree:
-        every = jax.lax.map(lambda index: measure(jnp.full_like(cells, index)), jnp.arange(len(self.matrix)))
+        every = jax.lax.map(lambda index: measure(jnp.full_like(cells, index)), jnp.arange(self.ways))
         return mean(every, self._chances(cells))
 
     def sums(
         self, pairs: Pairs, decisions: Rows, batch: Batch, margin: PerState, versus: Rows | None, slopes: bool
     ) -> Sums:
-        block, weights, cells = batch
+        block, weights, cells, _ = batch
         shares = self._chances(cells) * weights
 
         def weighted(parts: tuple[Array, list[Array]], block: Tree, shares: PerPair) -> Tree:
@@ -180,24 +194,70 @@ class Noisy:
         cells, best, second = scoring.choose_in(values, tolls)
         # A state either sends the trial's own index or keeps to its best other one.
         rival = jnp.where(cells == np.arange(len(tolls))[:, None], second, best + self._chances(cells) * change)
-        return jnp.fmax(values + self.matrix.diagonal()[:, None] * change - tolls[:, None], rival) - best
+        intact = functools.reduce(jnp.kron, map(jnp.diagonal, self.factors))
+        return jnp.fmax(values + intact[:, None] * change - tolls[:, None], rival) - best
 
-    def numbering(self, worth: Callable[[], Array], slots: int) -> Any:
-        """Swap pairs of indices, the best pair first, so that the link's likely errors are cheap."""
-        link, table = self.matrix, worth()
 
-        def crossed(matrix: Array) -> Array:
-            return matrix + matrix.T - matrix.diagonal() - matrix.diagonal()[:, None]
+@pytree
+class ManyFlips(Noisy):
+    """Flipped bits, for so many decisions that a state's gradients are taken at a few drawn arrivals only."""
 
-        def swap(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            order = carry[0]
-            now = table[order][:, order]
-            gains = crossed(self.expected(now.T) + self.arrived(now)) + crossed(link) * crossed(now)
-            a, b = jnp.unravel_index(jnp.argmax(gains), gains.shape)
-            return order.at[a].set(order[b]).at[b].set(order[a]), a != b
+    patterns: Int[Array, "outcomes draws"]  # Of flips.
+    chances: Float[Array, " outcomes"]
 
-        # Each swap takes slots³ operations, so a large codebook gets no more than 128.
-        return repeat(min(slots, 128), swap, (jnp.arange(slots), jnp.array(True)), lambda _, carry: carry[1])[0]
+    def sums(
+        self, pairs: Pairs, decisions: Rows, batch: Batch, margin: PerState, versus: Rows | None, slopes: bool
+    ) -> Sums:
+        block, weights, cells, worth = batch
+        if worth is None or not slopes:
+            return Noisy.sums(self, pairs, decisions, batch, margin, versus, slopes)
+
+        def drawn(outcome: tuple[Array, Array]) -> Sums:
+            arrivals = Batch(block, weights * outcome[1], cells ^ jnp.resize(outcome[0], cells.shape))
+            return Perfect().sums(pairs, decisions, arrivals, margin, versus, slopes)
+
+        each = jax.tree.map(lambda sums: sums.sum(0), jax.lax.map(drawn, (self.patterns, self.chances)))
+        # The worth, by which drafts are compared, stays exact.
+        exact = scoring.cell_sums(jnp.stack([weights, margin * weights, worth * weights]), cells, len(decisions)).T
+        return Sums(exact[0], exact[1], self.arrived(exact[0]), self.arrived(exact[2]), each.gain, each.gradient)
+
+
+def flip_chances(bits: int, chance: Scalar) -> Float[Array, " outcomes"]:
+    """The weight of each outcome of `drawn_flips`."""
+    some_flip = -jnp.expm1(bits * jnp.log1p(-chance))
+    return jnp.where(np.arange(1 + DRAWS) == 0, 1 - some_flip, some_flip / DRAWS)
+
+
+def drawn_flips(bits: int, chance: Scalar, outcome: Array, seed: Array, amount: int) -> Bool[Array, "amount bits"]:
+    """Outcome 0 has no flip. The others draw their first flip, each from its own stretch of the chances."""
+    lots, places = noise.uniform(noise.mix(seed, outcome), (amount, bits + 1)), np.arange(bits)
+    reached = (outcome - lots[:, -1:]) * flip_chances(bits, chance)[1]
+    first = jnp.clip(jnp.floor(jnp.log1p(-reached) / jnp.log1p(-chance)), 0, bits - 1)
+    return (outcome > 0) & ((places == first) | ((places > first) & (lots[:, :-1] < chance)))
+
+
+def _through(factors: Sequence[Chances], values: Array) -> Array:
+    """The Kronecker product of `factors` times `values`, without forming the product."""
+    result, before = values, 1
+    for factor in factors:
+        result = result.reshape(before, len(factor), -1)
+        result = jnp.matmul(factor, result[0] if before == 1 else result, precision="highest")
+        before *= len(factor)
+    return result.reshape(values.shape)
+
+
+def matrix_of(link: Link) -> Chances | None:
+    """The chance that each index arrives as each other one, or None for a perfect link."""
+    return functools.reduce(array_library(link).kron, link.factors) if link.factors else None
+
+
+def saved_link(link: Link) -> Tree:
+    """A link as a file holds it: None, its matrix, or a list of its factors."""
+    return list(link.factors) if len(link.factors) > 1 else matrix_of(link)
+
+
+def loaded_link(saved: Tree) -> Link:
+    return Perfect() if saved is None else Noisy(tuple(saved) if isinstance(saved, list) else (saved,))
 
 
 def as_link(link: Any, size: int) -> Link:
@@ -205,7 +265,8 @@ def as_link(link: Any, size: int) -> Link:
     if link is None or (is_concrete(link) and np.ndim(link) == 0 and link == 0):
         return Perfect()
     matrix = as_numbers(link)
-    matrix = as_numbers(binary_symmetric(size, matrix)) if matrix.ndim == 0 else matrix
+    if matrix.ndim == 0:
+        return _flipping(size, matrix)
     if matrix.shape != (size, size):
         raise ValueError(f"a link for {size} decisions has shape {(size, size)}, got shape {matrix.shape}")
     if is_concrete(matrix):
@@ -216,4 +277,19 @@ def as_link(link: Any, size: int) -> Link:
                 f"each row of a link holds probabilities that sum to 1; row {row} sums to {matrix[row].sum():g} "
                 f"and its least entry is {matrix[row].min():g}"
             )
-    return Noisy(matrix)
+    return Noisy((matrix,))
+
+
+def _flipping(size: int, chance: Any) -> Noisy:
+    bits = size.bit_length() - 1
+    if bits <= LISTED_BITS or size != 2**bits:
+        return Noisy((as_numbers(binary_symmetric(size, chance)),))
+    groups = np.array_split(range(bits), -(-bits // FACTOR_BITS))
+    factors = tuple(as_numbers(binary_symmetric(2 ** len(group), chance)) for group in groups)
+    return ManyFlips(factors, *_patterns(held(chance), bits=bits))
+
+
+@compiled
+def _patterns(chance: Scalar, *, bits: int) -> tuple[Array, Array]:
+    flips = jax.vmap(lambda k: drawn_flips(bits, chance, k, jnp.uint32(0), hardware().batch))(jnp.arange(1 + DRAWS))
+    return (flips << np.arange(bits)).sum(-1), flip_chances(bits, chance)

@@ -11,6 +11,7 @@ from doqjax.checks import check_count
 from doqjax.codes import Table
 from doqjax.encoders import BestUtility, Encoder, Priced
 from doqjax.engine.model import feasible, model_of
+from doqjax.engine.noise import seed_of
 from doqjax.engine.refusal import refuse
 from doqjax.engine.scoring import Rows
 from doqjax.engine.states import States
@@ -24,7 +25,6 @@ from doqjax.quantizer import Info, Quantizer
 from doqjax.solvers import derivatives
 from doqjax.solvers.cells import tolls_of
 from doqjax.solvers.driver import Method, State
-from doqjax.solvers.noise import seed_of
 from doqjax.solvers.preparing import prepare
 from doqjax.solvers.prices import Pricing
 from doqjax.solvers.tuning import enough_states
@@ -83,7 +83,7 @@ class Task:
         self.source, self.model = source, with_reading(model, source)
         limits = as_limits(model, constraint, max_entropy)
         self.objective = Objective(objective, np.ones((), working_dtype()), as_link(link, size), limits)
-        self.is_plain = not limits and self.objective.link.matrix is None
+        self.is_plain = not limits and self.objective.link.ways == 1
         self.method = _checked(method, members is not None, self.is_plain)
         self.start = None if init is None else self._flat(init)
         # Nothing is differentiated through the solver; `quantizer` attaches the derivatives afterwards.
@@ -192,7 +192,7 @@ class TableRounds:
     def quantizer(self, state: Any) -> Quantizer:
         task = self.task
         state = self.method.finish(self.inputs, state) if task.objective.limits else state
-        is_free = task.objective.link.matrix is None and task.start is None
+        is_free = task.objective.link.ways == 1 and task.start is None
         return task.quantizer(_in_order(state, task.size) if is_free and task.model.dimension == 1 else state)
 
 

@@ -129,3 +129,13 @@ def test_two_limits_are_met_together_or_named():
     assert np.log1p(p * states).mean() > (np.log1p(0.7 * states) * (states > -np.log(5 / 7))).mean() - 1e-3
     with pytest.raises(ValueError, match=r"limit 0.5 of constraint\[0\] and the limit -2 of constraint\[1\]"):
         doq.design(band, states, 8, constraint=[(power, 0.5), (lambda p, g: -p.sum(), -2)])
+
+
+def test_many_levels_over_flipped_bits_beat_natural_binary_and_survive_a_file(tmp_path):
+    """Even levels in natural binary are the best without an aware encoder; they lose p (1 - p) 4 / 12 or more."""
+    states, matrix = np.random.default_rng(0).random((50_000, 1)), doq.channels.binary_symmetric(128, 0.02)
+    quantizer = doq.design(SQUARED, states, 128, link=0.02)
+    errors = (np.asarray(quantizer.decisions, float).T - states) ** 2 @ np.asarray(matrix, float)
+    assert errors.min(1).mean() < 0.02 * 0.98 / 3
+    for each in (quantizer, reloaded(quantizer, tmp_path)):
+        assert doq.evaluate(each, states).mean_regret == pytest.approx(errors.min(1).mean(), rel=1e-3)

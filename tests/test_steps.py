@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import doqjax as doq
-from doqjax.links import Noisy
+from doqjax.links import Noisy, as_link
 from doqjax.solvers import ascent, cells, drawing, driver, hard, probing, seeding, soft
 from doqjax.solvers.jumps import has_jumps
+from doqjax.solvers.numbering import bisected, swapped
 from doqjax.task import Task
 from doqjax.trees import replace
 
@@ -89,10 +90,31 @@ def test_probing_finds_the_best_rate_where_the_gradient_misleads():
     assert work.jumps and earned[0] > 0.99 * max(earned)
 
 
+def test_bisecting_a_grid_makes_each_bit_move_all_its_points_alike():
+    grid = np.stack(np.meshgrid(np.arange(8.0), 0.7 * np.arange(4)), -1).reshape(32, 2)
+    grid = np.random.default_rng(0).permutation(grid)
+    ordered = grid[np.asarray(bisected(jnp.asarray(grid)))]
+    moves = [abs(ordered[np.arange(32) ^ 2**bit] - ordered) for bit in range(5)]
+    np.testing.assert_allclose(
+        moves, np.repeat([[[0, 0.7]], [[1, 0]], [[0, 1.4]], [[2, 0]], [[4, 0]]], 32, 1), atol=1e-6
+    )
+
+
+def test_many_flipped_bits_act_as_their_whole_matrix_does():
+    link, matrix = as_link(0.1, 128), np.asarray(doq.channels.binary_symmetric(128, 0.1), float)
+    values = normals(128, 3).astype("f")
+    np.testing.assert_allclose(link.expected(values), matrix @ values, atol=1e-6)
+    drawn = sum(
+        chance * np.bincount(row, minlength=128) / len(row)
+        for row, chance in zip(link.patterns, link.chances, strict=True)
+    )
+    np.testing.assert_allclose(drawn, matrix[0], atol=2e-3)
+
+
 def test_numbering_matches_exhaustive_search():
     levels, link = np.array([0.0, 3, 1, 2]), np.asarray(doq.channels.binary_symmetric(4, 0.1))
     worth = -((levels[:, None] - levels) ** 2)
-    order = np.asarray(Noisy(jnp.asarray(link)).numbering(lambda: jnp.asarray(worth), 4))
+    order = np.asarray(swapped(Noisy((jnp.asarray(link),)), jnp.asarray(worth), 4))
     totals = [(link * worth[np.ix_(each, each)]).sum() for each in (order, *itertools.permutations(range(4)))]
     assert totals[0] == pytest.approx(max(totals)) and totals[0] > totals[1]
 

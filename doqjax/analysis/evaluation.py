@@ -132,7 +132,9 @@ def evaluate(
         figures = {name: fields[name] for name in fields.keys() - _COUNTS}
         fields |= spoiled(figures, _faults(measurement, fields, scored))
         if not is_concrete(fields, model, quantizer, source.data, source.weights):
-            seamless = isinstance(quantizer.encoder, BestUtility) and problem is observations is channel.matrix is None
+            seamless = (
+                isinstance(quantizer.encoder, BestUtility) and problem is observations is None and channel.ways == 1
+            )
             fields = _with_refusals(measurement, fields, seamless, shadow)
     fields |= quantizer.further_figures(lambda other: evaluate(other, states, problem=problem, **shared))
     return Report(**fields, samples=source.count, loss_samples=measurement.loss_samples, exact=search is not None)

@@ -13,6 +13,7 @@ from jax import Array
 from doqjax.analysis.averages import Average, quantiles, weight_by_cell
 from doqjax.analysis.report import QUANTILES
 from doqjax.codes import Code
+from doqjax.engine import noise
 from doqjax.engine.devices import gather, map_states
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
@@ -23,7 +24,7 @@ from doqjax.links import Link
 from doqjax.objective import is_null
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
-from doqjax.solvers import drawing, noise
+from doqjax.solvers import drawing
 from doqjax.solvers.optima import Search, numerical_search, optimal_scores, solve
 from doqjax.solvers.refining import refine
 from doqjax.solvers.working_set import block_shape, in_blocks
@@ -150,13 +151,12 @@ class Measurement:
         return states if is_same else seen.checked(raw, rows.start)
 
     def _score(self, states: Tree, cells: Array, given: Tree, first: int) -> dict[str, Any]:
-        matrix = self.scoring.link.matrix
         function = _QUICKLY if is_concrete(self.scoring, states, given) else _DIFFERENTIABLY
         results = map_states(
             self.scoring,
             (states, cells, given),
             function=function,
-            block=self.model.block(1 if matrix is None else len(matrix), dense=True),
+            block=self.model.block(self.scoring.link.ways, dense=True),
         )
         results = jax.tree.map(readable, results)
         source = "optima=" if given is not None else "the problem's optimum"

@@ -14,7 +14,7 @@ from doqjax.encoders import BestUtility, Encoder, Nearest, Priced
 from doqjax.engine.layout import Layout
 from doqjax.files.safety import PathLike, open_npz, replacing
 from doqjax.limits import Entropy, MeanCost
-from doqjax.links import Link, Noisy, Perfect
+from doqjax.links import loaded_link, saved_link
 from doqjax.objective import Objective
 from doqjax.problem import Problem
 from doqjax.problems.registry import BUILT_IN
@@ -70,7 +70,7 @@ def save(quantizer: Quantizer, path: PathLike) -> None:
         encoder, own_arrays = quantizer.encoder.saved()
         header["decisions"], header["link"] = (
             pack(quantizer.decisions, "decisions"),
-            pack(quantizer.link.matrix, "link"),
+            pack(saved_link(quantizer.link), "link"),
         )
         header["encoder"] = encoder | {"arrays": pack(own_arrays, "encoder")}
     with replacing(path) as file:
@@ -188,7 +188,7 @@ def _read(header: dict[str, Any], archive: Any, module: Any) -> Quantizer | _Fam
     else:
         link = unpack(header["link"])
     encoder = build_encoder(described, arrays, module)
-    return replace(Quantizer(problem, unpack(header["decisions"]), encoder=encoder), link=_link(link), **common)
+    return replace(Quantizer(problem, unpack(header["decisions"]), encoder=encoder), link=loaded_link(link), **common)
 
 
 def _from_version_1(described: dict[str, Any], arrays: dict[str, Tree]) -> tuple[dict[str, Any], dict[str, Tree], Any]:
@@ -203,10 +203,6 @@ def _from_version_1(described: dict[str, Any], arrays: dict[str, Tree]) -> tuple
     return described | {"optimum_is": None}, arrays | {"tolls": arrays["prices"], "limits": limits}, arrays["link"]
 
 
-def _link(matrix: Any) -> Link:
-    return Perfect() if matrix is None else Noisy(matrix)
-
-
 def build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: Any) -> Encoder:
     kind = description["kind"]
     if kind == "priced":
@@ -217,7 +213,7 @@ def build_encoder(description: dict[str, Any], arrays: dict[str, Tree], module: 
             else Entropy(**limit)
             for at, limit in enumerate(arrays["limits"])
         )
-        objective = Objective(description["objective"], arrays["unit"], _link(arrays["link"]), limits)
+        objective = Objective(description["objective"], arrays["unit"], loaded_link(arrays["link"]), limits)
         return Priced(objective, arrays["tolls"], arrays["anchors"], description["optimum_is"])
     if kind != "network":
         return {"best": BestUtility, "nearest": Nearest}[kind](**arrays)

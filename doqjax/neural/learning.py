@@ -10,13 +10,13 @@ from doqjax.encoders import BestUtility
 from doqjax.engine.black_box import reporting
 from doqjax.engine.devices import gather, map_states
 from doqjax.engine.model import Model
+from doqjax.engine.noise import seed_of
 from doqjax.engine.scoring import per_state, table
 from doqjax.engine.states import States, as_states, check_values
 from doqjax.neural.modules import Learned, Scaling, as_network, default_module, flatten
 from doqjax.neural.training import CHOOSING, Adam, Trainer, initialize, train
 from doqjax.quantizer import Quantizer
 from doqjax.solvers.drawing import some
-from doqjax.solvers.noise import seed_of
 from doqjax.trees import Tree, is_concrete, replace, working_dtype
 
 TABLE = 2**25

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 
 from doqjax.engine.layout import Layout
+from doqjax.engine.noise import seed_of
 from doqjax.engine.states import States
 from doqjax.neural.modules import Scaling, apply, default_module, flatten
 from doqjax.neural.training import FITTING, Adam, Trainer, initialize, train
 from doqjax.problem import Problem
-from doqjax.solvers.noise import seed_of
 from doqjax.spaces import fit_decisions
 from doqjax.trees import Tree, length, working_dtype
 

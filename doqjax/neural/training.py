@@ -14,9 +14,9 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from doqjax.checks import check_count, check_positive
+from doqjax.engine import noise
 from doqjax.neural.modules import Network, apply
 from doqjax.progress import progress_bar
-from doqjax.solvers import noise
 from doqjax.trees import Tree, take, where
 
 Data = tuple[Any, Any]

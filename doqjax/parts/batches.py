@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import fenced
 from doqjax.engine.scoring import PerState, Rows, choose, per_state, per_state_fenced, spread, states_last
 from doqjax.engine.slopes import finite
 from doqjax.objective import WORST, Row
 from doqjax.parts.code import Point, Points
-from doqjax.solvers import noise
 from doqjax.solvers.optima import solve
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar, Tree, pytree, replace, static

@@ -1,21 +1,18 @@
 """Indices as bits, and a link that flips them."""
 
 from collections.abc import Callable
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Int
 
+from doqjax.engine import noise
+from doqjax.links import DRAWS, drawn_flips, flip_chances
 from doqjax.parts.code import PartCells
-from doqjax.solvers import noise
 from doqjax.trees import Scalar, Tree, pytree, static
 
 LISTED = 10
-"""Up to this many bits, every pattern of flips is scored."""
-DRAWS = 8
-"""With more, the patterns that each state draws among those with a flip."""
+"""Up to this many bits, every pattern of flips is scored. With more, each state draws some."""
 
 
 def widths(sizes: tuple[int, ...]) -> list[int]:
@@ -49,31 +46,26 @@ class Flips:
     sizes: tuple[int, ...] = static()
 
     @property
-    def matrix(self) -> Any:
-        """A row for each outcome that a state is scored with. The whole matrix could not be listed."""
+    def ways(self) -> int:
+        """The outcomes that a state is scored with."""
         bits = sum(widths(self.sizes))
-        return np.empty((2**bits if bits <= LISTED else DRAWS + 1, 0))
+        return 2**bits if bits <= LISTED else DRAWS + 1
 
     def outcomes(self, measure: Callable[[PartCells], Tree], cells: PartCells, mean: Callable[..., Tree]) -> Tree:
         bits, p, states = sum(widths(self.sizes)), self.chance, cells.shape[1]
-        places, outcomes = np.arange(bits), np.arange(len(self.matrix))
-        some_flip = -jnp.expm1(bits * jnp.log1p(-p))
+        places, outcomes = np.arange(bits), np.arange(self.ways)
         seed = noise.seed_from(cells)
 
         def listed(outcome: Array) -> Array:
             return outcome >> places & 1
 
         def drawn(outcome: Array) -> Array:
-            """Outcome 0 has no flip. The others draw their first flip, each from its own stretch of the chances."""
-            lots = noise.uniform(noise.mix(seed, outcome), (states, bits + 1))
-            share = (outcome - lots[:, -1:]) / DRAWS
-            first = jnp.clip(jnp.floor(jnp.log1p(-share * some_flip) / jnp.log1p(-p)), 0, bits - 1)
-            return (outcome > 0) & ((places == first) | ((places > first) & (lots[:, :-1] < p)))
+            return drawn_flips(bits, p, outcome, seed, states)
 
         if bits <= LISTED:
             flipped = np.bitwise_count(outcomes).astype(int)
             pattern, chances = listed, p**flipped * (1 - p) ** (bits - flipped)
         else:
-            pattern, chances = drawn, jnp.where(outcomes == 0, 1 - some_flip, some_flip / DRAWS)
+            pattern, chances = drawn, flip_chances(bits, p)
         every = lax.map(lambda k: measure((cells.T ^ from_bits(pattern(k), sizes=self.sizes)).T), outcomes)
         return mean(every, chances[:, None])

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import Rows
 from doqjax.parts.code import Decoder, Parts
-from doqjax.solvers import noise
 from doqjax.trees import Scalar, is_concrete, readable
 
 TRIALS = 256

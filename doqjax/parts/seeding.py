@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled, repeat
 from doqjax.engine.scoring import PerState, Rows, cell_sums, choose_in, per_state, per_state_fenced, pick, put, spread
 from doqjax.parts.batches import Batch, Batches
 from doqjax.parts.code import Parts, Point, Points
 from doqjax.parts.structure import Masks
-from doqjax.solvers import ascent, noise
+from doqjax.solvers import ascent
 from doqjax.trees import Scalar, Tree, replace
 
 CLIMBS = 12

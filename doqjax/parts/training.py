@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, compiled, repeat
 from doqjax.engine.scoring import cell_sums, per_state, spread
 from doqjax.engine.slopes import finite
@@ -15,7 +16,6 @@ from doqjax.parts.batches import Batches
 from doqjax.parts.code import Entries, Parts, Point, Points
 from doqjax.parts.search import BeamSearch, every_score, score_of
 from doqjax.parts.structure import Masks
-from doqjax.solvers import noise
 from doqjax.trees import Scalar, replace
 
 PACE = 0.05

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from doqjax.checks import check_count, check_positive
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled, count
 from doqjax.engine.scoring import Rows
-from doqjax.solvers import ascent, noise
+from doqjax.solvers import ascent
 from doqjax.solvers.cells import AllCells, assign_all, totals, worth_by_cell
 from doqjax.solvers.driver import HISTORY, State, first_state
 from doqjax.solvers.working_set import WorkingSet

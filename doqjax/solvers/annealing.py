@@ -59,7 +59,7 @@ class Annealing:
             projection=model.programs["project"].graph.work,
             smooth=model.traits.smooth,
             black_box=model.traits.black_box,
-            linked=work.objective.link.matrix is not None,
+            linked=work.objective.link.ways > 1,
             quadratic=model.factors is not None and all(model.factors.distances),
             hardware=hardware(),
             effort=self.effort,

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.slopes import finite
-from doqjax.solvers import noise
 from doqjax.trees import Scalar
 
 T = TypeVar("T")

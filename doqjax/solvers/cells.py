@@ -66,9 +66,10 @@ def totals(
         if cells is None:
             chosen, best, second = assign(work, decisions, tolls, rows, blur)
             margin = best - jnp.maximum(second, WORST) if blur is None else weights
+            batch = Batch(rows, weights, chosen, best + jnp.take(tolls, chosen, mode="clip"))
         else:
-            chosen, margin = pick(cells, index), weights
-        more = work.objective.link.sums(work.pairs, decisions, Batch(rows, weights, chosen), margin, versus, slopes)
+            batch, margin = Batch(rows, weights, pick(cells, index)), weights
+        more = work.objective.link.sums(work.pairs, decisions, batch, margin, versus, slopes)
         return jax.tree.map(jnp.add, sums, more)
 
     zeros = jnp.zeros(work.slots)

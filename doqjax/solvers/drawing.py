@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.devices import everywhere, map_states
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import PerState, Rows, choose, per_row, per_state_fenced
 from doqjax.engine.states import States
-from doqjax.solvers import noise
 from doqjax.trees import Scalar, Tree, array_library, working_dtype
 
 USUAL = 3.0

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, compiled, count, hardware, repeat
 from doqjax.engine.model import Flat, Model
 from doqjax.engine.scoring import (
@@ -24,7 +25,7 @@ from doqjax.engine.scoring import (
     states_last,
 )
 from doqjax.engine.slopes import finite
-from doqjax.solvers import ascent, noise
+from doqjax.solvers import ascent
 from doqjax.solvers.ascent import Columns
 from doqjax.trees import Numbers, Scalar, Tree, array_library, length, pytree, replace, static
 

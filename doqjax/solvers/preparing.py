@@ -46,9 +46,9 @@ def prepare(
     wanted: int | None,
 ) -> tuple[WorkingSet, Draw]:
     """The working set for `size` decisions, of `wanted` states or a number that suits the problem."""
-    slots = slots_for(model, size) if objective.link.matrix is None else size
+    slots = slots_for(model, size) if objective.link.ways == 1 else size
     # An encoder that weighs regret against prices must know U(g) itself. Where that is dear, anchors stand in for it.
-    anchored = objective.kind != "mean" and (bool(objective.limits) or objective.link.matrix is not None)
+    anchored = objective.kind != "mean" and (bool(objective.limits) or objective.link.ways > 1)
     search = exact_search(model, members, given is not None and not anchored)
     given = given if search and search.kind == "given" else None
     is_whole = source.count <= (wanted or FEW_STATES)
@@ -57,9 +57,10 @@ def prepare(
     kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
     kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
     is_whole &= kept == source.count
-    shape = block_shape(
-        kept if is_whole else int(kept * (1 + COPIES)), 512 if model.traits.black_box else model.block(slots)
-    )
+    block = 512 if model.traits.black_box else model.block(slots)
+    if objective.link.ways > 1:  # Several arrays then hold a number for every pair.
+        block = min(block, model.block(slots, dense=True), hardware().batch // 4)
+    shape = block_shape(kept if is_whole else int(kept * (1 + COPIES)), block)
     # A small working set lends its shape to the pilot, which then needs no program of its own.
     is_small, weights = (
         kept * sum(source.layout.sizes) < SMALL * (4 if hardware().accelerator else 1),

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import best_attempt, compiled
 from doqjax.engine.scoring import pick
-from doqjax.solvers import noise
-from doqjax.solvers.cells import Draft, radius_of, worth_by_cell
+from doqjax.solvers.cells import Draft, radius_of
 from doqjax.solvers.driver import HISTORY, State
 from doqjax.solvers.hard import Hard, settle
+from doqjax.solvers.numbering import renumber
 from doqjax.solvers.probing import Probing, probe
 from doqjax.solvers.seeding import Seeding, fill, vacate
 from doqjax.solvers.soft import Soft, anneal
@@ -67,11 +68,9 @@ def _challenger(
 ) -> tuple[Draft, Array, Array]:
     """The steps, in order. Returns the challenger, how many of `steps` it took, and whether they settled."""
     move, traits = pick(stage.moves, noise.mix(seed, 1) % length(stage.moves)), work.model.traits
+    is_new = jnp.isnan(draft.shares).all()
     draft = fill(work, draft, vacate(work, draft, move.relocated, move.luck, seed), stage.seeding, seed)
-
-    worth = functools.partial(worth_by_cell, work, draft.decisions, draft, stage.seeding.blocks)
-    order = work.objective.link.numbering(worth, work.slots)
-    draft = jax.tree.map(lambda field: field[order] if field.ndim else field, draft)
+    draft = renumber(work, draft, is_new, stage.seeding.blocks)
 
     radius, soft_steps = radius_of(work, draft.decisions), jnp.where(work.jumps, 0, jnp.minimum(move.soft_steps, steps))
     if traits.differentiable:

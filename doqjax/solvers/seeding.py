@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, fenced, repeat
 from doqjax.engine.scoring import PerState, Rows, choose, pick, put, table
 from doqjax.objective import WORST
-from doqjax.solvers import noise
 from doqjax.solvers.cells import Draft
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar

@@ -11,10 +11,10 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from doqjax.checks import check_positive
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, best_attempt, compiled, count, hardware, repeat
 from doqjax.engine.scoring import Rows, cell_sums, table
 from doqjax.objective import WORST
-from doqjax.solvers import noise
 from doqjax.solvers.driver import State, first_state
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Numbers, Scalar, replace, where

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.scoring import Blur, PerSlot, Rows
-from doqjax.solvers import ascent, noise
+from doqjax.solvers import ascent
 from doqjax.solvers.cells import Draft, tolls_of, totals
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar

@@ -41,6 +41,8 @@ SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 10**6
 """What the soft steps see in all. Many passes over the states would only fit their noise."""
 LEAST_HEAT, MOST_HEAT, PACE = 0.2, 1.5, 3.0
 """For the soft steps. A little blur evens out a chain of cells, and more lets crowded cells slide past each other."""
+RESTARTS, RESTARTED = 8, 128
+"""Fresh starts over a link, for up to so many decisions. With more, a random numbering seldom beats the first."""
 MOVES = 16
 """The moves that a stage draws from."""
 
@@ -82,8 +84,8 @@ class Plan:
     @property
     def dearness(self) -> float:
         """1 for states that are cheap to score, and more for dear ones."""
-        # Over a link every decision has a gradient at every state, and the link's matrix mixes them all.
-        cost = 2 * self.cost + self.size / 256 if self.linked else self.cost
+        # Over a link every decision is scored at every state, and the link then mixes the scores.
+        cost = self.cost + 1 + np.log2(self.size) / 8 if self.linked else self.cost
         return max(1.0, (self.size * cost / DEAR / self.hardware.speed) ** 2 / self.effort)
 
     def seed(self) -> Stage:
@@ -98,6 +100,18 @@ class Plan:
         terms = Terms(rounds=min(max(3, self.size), rounds) * self._longer, gain=gain, patience=patience)
         hard = self._hard(21, self._sample, 0.05 / min(self.size, 64))._replace(chase=0.1, stalls=2)
         return self._stage(moves, terms, hard=hard, judges=self._sample, rivals=True)
+
+    def restart(self) -> Stage:
+        """Over a link, the first numbering decides which of many arrangements the decisions settle in."""
+        moves = [Move(self.size, soft_steps=30, heat=1.0, pace=4.0)] * 2 + [Move(soft_steps=30, heat=4.0, pace=8.0)]
+        terms = Terms(rounds=max(3, RESTARTS / self.dearness))
+        return self._stage(moves, terms, hard=self._hard(8, self._sample, 1e-3), waves=WAVES, rivals=True)
+
+    def rearrange(self) -> Stage:
+        """Many decisions over a link gain most from taking turns between swaps of indices and a few soft steps."""
+        terms = Terms(rounds=(np.log2(self.size) - 4) * self._longer, slack=np.inf)
+        hard = self._hard(1, self._batch, 0)
+        return self._stage([Move(soft_steps=8, pace=4.0)], terms, hard=hard, judges=self._sample)
 
     def explore(self) -> Stage:
         """A long search that mixes relocations with reheating, shaking and fresh starts."""
@@ -143,8 +157,9 @@ class Plan:
     def whole(self, warm: bool) -> tuple[Stage, ...]:
         """The default method. A design that was given a start ends by making sure that it is no worse."""
         stages = [self.seed()]
-        stages += [] if self.few or self.dearness > TOO_DEAR else [self.relocate()]
-        stages += [self.explore()] if self.few or self.effort > 1 or (self.linked and self.size <= 32) else []
+        if not self.few and self.dearness <= TOO_DEAR:
+            stages += self._over_a_link() if self.linked else [self.relocate()]
+        stages += [self.explore()] if self.few or self.effort > 1 else []
         stages += [] if self.few else [self.anneal()]
         stages += [self.hard_finish()] if self.few or warm or self.dearness < 2 or self.quadratic else []
         return ended(stages + [self.hard_finish(Terms(from_start=True))] * warm)
@@ -157,6 +172,12 @@ class Plan:
     @functools.lru_cache(64)  # noqa: B019
     def polish(self) -> tuple[Stage, ...]:
         return ended([self.hard_finish(Terms(from_start=True, slack=np.inf))])
+
+    def _over_a_link(self) -> list[Stage]:
+        """The numbering matters more there than relocations do."""
+        if self.size <= RESTARTED:
+            return [self.restart(), self.relocate(rounds=5)]
+        return [self.rearrange(), self.relocate(rounds=2)] if self.smooth else [self.relocate()]
 
     @property
     def _longer(self) -> float:

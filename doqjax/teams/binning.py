@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.scoring import cell_sums, pick, put
-from doqjax.solvers import noise
 from doqjax.teams.scene import Draft, Scene
 from doqjax.trees import Scalar
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled
 from doqjax.engine.model import Flat, Model, feasible
 from doqjax.engine.scoring import Cells, Rows, cell_sums, spread
 from doqjax.parts.code import Decoder, Parts
 from doqjax.parts.structure import Structure
-from doqjax.solvers import noise
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.trees import Scalar, pytree, readable, replace, static
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.scoring import cell_sums, pick, put
 from doqjax.engine.slopes import finite
-from doqjax.solvers import ascent, noise
+from doqjax.solvers import ascent
 from doqjax.solvers.ascent import Columns, Each
 from doqjax.teams.scene import Draft, Scene, cells_of
 from doqjax.trees import Scalar, replace, where

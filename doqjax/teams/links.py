@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from doqjax.links import Perfect, as_link
-from doqjax.solvers import noise
+from doqjax.engine import noise
+from doqjax.links import Perfect, as_link, matrix_of
 from doqjax.trees import Tree, array_library, pytree, static, working_dtype
 
 LISTED, DRAWN = 256, 32
@@ -39,9 +39,9 @@ class Links:
     sizes: tuple[int, ...] = static()
 
     @property
-    def matrix(self) -> Any:
-        """A row for each outcome that a state is scored with. The whole matrix may be too large to list."""
-        return np.empty((every if (every := math.prod(self.sizes)) <= LISTED else DRAWN, 0))
+    def ways(self) -> int:
+        """The outcomes that a state is scored with."""
+        return every if (every := math.prod(self.sizes)) <= LISTED else DRAWN
 
     def outcomes(self, measure: Callable[[Array], Tree], cells: Array, mean: Callable[..., Tree]) -> Tree:
         if math.prod(self.sizes) <= LISTED:
@@ -67,7 +67,8 @@ def as_links(link: Any, sizes: tuple[int, ...]) -> Links | Perfect:
     if is_list and len(link) != len(sizes):
         raise ValueError(f"give one link for all {len(sizes)} senders, or a list with one for each; got {len(link)}")
     matrices = [
-        as_link(each, size).matrix for each, size in zip(link if is_list else [link] * len(sizes), sizes, strict=True)
+        matrix_of(as_link(each, size))
+        for each, size in zip(link if is_list else [link] * len(sizes), sizes, strict=True)
     ]
     if all(matrix is None for matrix in matrices):
         return Perfect()

@@ -14,11 +14,11 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from doqjax.codes import Code
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled, hardware
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import Cells, cell_sums, pick, states_first
 from doqjax.neural.modules import Scaling, flatten
-from doqjax.solvers import noise
 from doqjax.trees import Scalar, Tree, array_library, length, pytree, static, working_dtype
 
 READINGS = ("plain", "phase", "direction")

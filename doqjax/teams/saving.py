@@ -10,7 +10,7 @@ from doqjax.encoders import Encoder, Priced
 from doqjax.engine.layout import Layout
 from doqjax.engine.model import model_of
 from doqjax.limits import Entropy, MeanCost, PricedLimit
-from doqjax.links import Perfect, as_link
+from doqjax.links import Perfect, as_link, matrix_of
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.teams.encoders import Lookup, PricedByIndex, Thresholds
@@ -39,7 +39,7 @@ def _saved(quantizer: Sender | Team, encoders: tuple[Encoder, ...]) -> Saved:
 
 def saved_sender(sender: Sender) -> Saved:
     description, arrays = _saved(sender, (sender.encoder,))
-    return description | {"sizes": None}, arrays | {"decisions": sender.decisions, "link": sender.link.matrix}
+    return description | {"sizes": None}, arrays | {"decisions": sender.decisions, "link": matrix_of(sender.link)}
 
 
 def saved_team(team: Team) -> Saved:

@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, fenced, hardware, repeat
 from doqjax.engine.scoring import Pairs, PerState, cell_sums, per_pair, per_row, per_state_fenced, pick, table
 from doqjax.engine.slopes import finite
 from doqjax.objective import Row
-from doqjax.solvers import noise
 from doqjax.solvers.working_set import WorkingSet
 from doqjax.teams.book import LONG, Book, Tables
 from doqjax.teams.links import all_outcomes, arrivals

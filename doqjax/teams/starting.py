@@ -5,11 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import compiled
 from doqjax.engine.layout import Layout
 from doqjax.engine.scoring import PerSlot, Rows
 from doqjax.methods import Alternating
-from doqjax.solvers import driver, noise
+from doqjax.solvers import driver
 from doqjax.solvers.cells import AllCells, assign_all, tolls_of
 from doqjax.solvers.working_set import WorkingSet, in_blocks
 from doqjax.task import TableRounds, Task

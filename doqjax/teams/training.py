@@ -9,10 +9,10 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, repeat
 from doqjax.engine.scoring import pick
 from doqjax.engine.slopes import finite
-from doqjax.solvers import noise
 from doqjax.solvers.soft import decision_adam
 from doqjax.teams import network
 from doqjax.teams.book import Tables

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from doqjax.engine import noise
 from doqjax.engine.hardware import Count, compiled, repeat
-from doqjax.solvers import noise
 from doqjax.solvers.driver import HISTORY
 from doqjax.teams import binning, prices
 from doqjax.teams.entries import Refit, refit_code
