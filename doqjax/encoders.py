@@ -40,10 +40,11 @@ class BestUtility:
 
     def shape(self, model: Model, size: int) -> tuple[int, int]:
         slots = size if size <= 2 or model.factors or hardware().accelerator else slots_for(model, size)
-        return slots, model.block(slots)
+        return slots, model.block(slots, dense=model.is_one_product(size))
 
     def cells(self, model: Model, code: Code, block: Tree) -> Cells:
-        return code.search(model, model.pairs, model.prepared(block), Perfect())
+        size: Any = code.sizes
+        return code.search(model, model.fresh_pairs(size), model.prepared(block), Perfect())
 
     def saved(self) -> tuple[dict[str, Any], dict[str, Tree]]:
         return {"kind": "best"}, {}

@@ -93,10 +93,10 @@ class Quantizer:
             return jnp.zeros(batch, int)
         with on_device_of(states):
             source = self.inputs_from(states if len(batch) == 1 else in_rows(states, batch))
-            pieces = [self.cells(source, chunk, rows.start) for rows, chunk in source.chunks()]
-            if len(pieces) == len(batch) == 1:
-                return pieces[0]
-            return _joined(pieces, shape=batch)
+            with reporting(self.problem):
+                # Nothing waits for a piece, so the next one is checked and copied meanwhile.
+                pieces = [self._search(source, chunk) for _, chunk in source.chunks()]
+                return _checked(pieces[0] if len(pieces) == len(batch) == 1 else _joined(pieces, shape=batch))
 
     def decode(self, indices: Any) -> Tree:
         """The decision for each index. Under `jit`, an index out of range gives NaN."""
@@ -160,16 +160,13 @@ class Quantizer:
 
     def cells(self, source: States, chunk: Tree, first: int = 0) -> Array:
         """Encode a piece of checked inputs that starts at row `first`."""
+        with reporting(self.problem):
+            return _checked(self._search(source, chunk), first)
+
+    def _search(self, source: States, chunk: Tree) -> Array:
         model: Any = self.model(source.layout) if self.encoder.needs_model else None
         slots, block = self.encoder.shape(model, len(self))
-        with reporting(self.problem):
-            indices = map_states(
-                (self.encoder, model, self.code.padded(slots)), chunk, function=encode_block, block=block
-            )
-            if is_concrete(indices) and is_concrete(low := _extremes(indices)[0]) and low < 0:
-                row = first + int(readable(indices).argmin())
-                raise ValueError(f"the utility of every decision is NaN for row {row} of the states")
-        return indices
+        return map_states((self.encoder, model, self.code.padded(slots)), chunk, function=encode_block, block=block)
 
     def model(self, state: Layout) -> Model:
         """The problem, traced for these states. The design's own trace serves states of any type."""
@@ -208,6 +205,13 @@ def _serves(traced: Layout, given: Layout) -> bool:
     """Whether states can be converted to the layout that a model was traced for, in the precision now in use."""
     same = traced.structure == given.structure and Layout.of(traced.tree) == traced
     return same and all(a.shape == b.shape for a, b in zip(traced.leaves, given.leaves, strict=True))
+
+
+def _checked(indices: Array, first: int = 0) -> Array:
+    if is_concrete(indices) and is_concrete(low := _extremes(indices)[0]) and low < 0:
+        row = first + int(readable(indices).argmin())
+        raise ValueError(f"the utility of every decision is NaN for row {row} of the states")
+    return indices
 
 
 def _extremes(indices: Array) -> tuple[Any, Any]:

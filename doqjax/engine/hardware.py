@@ -26,6 +26,7 @@ KEPT_PROGRAMS = 128
 class Hardware(NamedTuple):
     tile: int  # Decisions scored at once.
     product_tile: int  # The same in a matrix product.
+    few: int  # Up to so many decisions meet states that are scored only once in a single product.
     values: int  # Intermediate numbers held at once. This sets the states in a block.
     batch: int  # The most states in a block of a working set.
     rivals: int  # Attempts of a search that run side by side.
@@ -34,9 +35,13 @@ class Hardware(NamedTuple):
 
 
 # A CPU's block fits in its cache, and an accelerator's fills the chip.
-CPU = Hardware(tile=8, product_tile=16, values=2**21, batch=4096, rivals=1, speed=1, accelerator=False)
-ACCELERATOR = Hardware(tile=256, product_tile=1024, values=2**27, batch=8192, rivals=8, speed=64, accelerator=True)
-PLAIN = CPU._replace(tile=1, product_tile=1)  # Loops over whole arrays, as the user wrote them, for translation to C.
+CPU = Hardware(tile=8, product_tile=16, few=512, values=2**21, batch=4096, rivals=1, speed=1, accelerator=False)
+ACCELERATOR = Hardware(
+    tile=256, product_tile=1024, few=0, values=2**27, batch=8192, rivals=8, speed=64, accelerator=True
+)
+PLAIN = CPU._replace(
+    tile=1, product_tile=1, few=0
+)  # Loops over whole arrays, as the user wrote them, for translation to C.
 
 _plain = contextvars.ContextVar("plain", default=False)
 
@@ -104,7 +109,14 @@ def fenced(function: Callable[..., T], *args: Tree) -> T:
     """
     if platform() != "cpu":
         return function(*args)
-    return set_xla_metadata(jax.jit(function)(*args), inlineable="false")
+    # XLA would copy an array only to give its axes of length 1 another place in the layout.
+    leaves, structure = jax.tree.flatten(args)
+    shapes = [jnp.shape(leaf) for leaf in leaves]
+
+    def restored(*squeezed: Any) -> T:
+        return function(*structure.unflatten(map(jnp.reshape, squeezed, shapes)))
+
+    return set_xla_metadata(jax.jit(restored)(*map(jnp.squeeze, leaves)), inlineable="false")
 
 
 @jax.tree_util.register_static

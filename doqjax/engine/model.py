@@ -72,17 +72,30 @@ class Model:
         tile = 1 if self.traits.black_box else hardware().product_tile if self.factors else None
         return Pairs(self._combine, self._split, self._multiply, tile)
 
+    def fresh_pairs(self, size: int) -> Pairs:
+        """`pairs` for `size` decisions and a block that was prepared just now from a user's array."""
+        if not self.is_one_product(size):
+            return self.pairs
+        multiply = functools.partial(self._multiply, product=products.products_with_rows)
+        return self.pairs._replace(multiply=multiply, at_once=size > hardware().product_tile)
+
+    def is_one_product(self, size: int) -> bool:
+        """Whether so many decisions are too few to be worth turning a block's states from rows into columns."""
+        return self.factors is not None and not any(self.factors.distances) and size <= hardware().few
+
     def _split(self, z: Flat) -> tuple[list[Array], Array]:
         if not self.factors:
             return [], z
         factors, rest = self.factors.of_decision(self.numbers, self.decision.unravel(z))
         return factors, self.factors.rest.ravel(rest)
 
-    def _multiply(self, factors: list[Array], block: Tree, cells: Cells | None = None) -> list[Array]:
+    def _multiply(
+        self, factors: list[Array], block: Tree, cells: Cells | None = None, product: Any = products.products
+    ) -> list[Array]:
         operands = zip(factors, block[0], self.factors.distances, strict=True) if self.factors else []
         if cells is not None:
             return [products.with_own(a, b, cells, distance) for a, b, distance in operands]
-        return [(products.distances if distance else products.products)(a, b) for a, b, distance in operands]
+        return [(products.distances if distance else product)(a, b) for a, b, distance in operands]
 
     def _combine(self, rest: Array, own: list[Array], prepared: Tree) -> Array:
         if not self.factors:

@@ -24,6 +24,14 @@ def products(a: OfDecisions, b: OfStates) -> OfPairs:
     return result.reshape(batch, slots, rows, *states).swapaxes(0, 1)
 
 
+def products_with_rows(a: OfDecisions, b: OfStates) -> OfPairs:
+    """`products` for states that came in rows and are scored once."""
+    if not b.shape[0] == b.shape[2] == 1:
+        return products(a, b)
+    rows = jnp.moveaxis(b, -1, 0).reshape(-1, a.shape[-1])
+    return jnp.inner(a.reshape(-1, a.shape[-1]), rows, precision="highest").reshape(*a.shape[:3], *b.shape[2:])
+
+
 def _centred(a: OfDecisions, b: OfStates) -> tuple[OfDecisions, OfStates]:
     centre = b[:, :, 0, 0]  # Any one state removes a common offset.
     return a - centre[:, None], b - centre[..., None, None]

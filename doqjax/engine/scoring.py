@@ -35,6 +35,7 @@ class Pairs(NamedTuple):
     split: Callable[[Array], tuple[list[Array], Array]] = lambda z: ([], z)
     multiply: Callable[..., list[Array]] = lambda *_: []
     tile: int | None = None
+    at_once: bool = False  # All the decisions go into one product, and not a tile at a time.
 
     def parts(self, decisions: Rows, block: Tree) -> tuple[Array, list[Array]]:
         factors, rest = jax.vmap(self.split)(decisions)
@@ -123,6 +124,8 @@ def choose(
 
     A NaN never wins, so a NaN toll marks an unused slot. On a CPU, slots from `used` on cost no time.
     """
+    if pairs.at_once:
+        return choose_in(table(pairs, decisions, block), tolls, blur, used)
     factors, rest = jax.vmap(pairs.split)(decisions)
     size, states = length(decisions), width(block)
     tile = min(pairs.tile or hardware().tile, size)

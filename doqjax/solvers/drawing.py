@@ -118,7 +118,9 @@ def _signs(shared: tuple[Pilot, Array, Array], block: Tree) -> tuple[PerState, P
     (model, decisions, _), centre, scale = shared
     mapped = per_row if model.factors else per_state_fenced
     extreme = mapped(lambda g: (((model.state.ravel(g) - centre) * scale) ** 2).max(), block)
-    return extreme, None if decisions is None else choose(model.pairs, decisions, model.prepared(block)).best
+    return extreme, None if decisions is None else choose(
+        model.fresh_pairs(len(decisions)), decisions, model.prepared(block)
+    ).best
 
 
 @compiled
