@@ -110,6 +110,7 @@ def test_a_file_gives_the_same_indices_and_decisions(summed, tmp_path):
         (lambda _: len(standards.etype_ii()), "too many decisions to list"),
         (lambda _: doq.design(SQUARED, TRAIN[:100], bits=64), "too few states for 64 bits"),
         (lambda _: doq.design(SQUARED, TRAIN[:100], bits=8), "too few states for 8 bits"),
+        (lambda _: jax.jit(lambda g: doq.design(SQUARED, g, bits=12))(TRAIN), r"pass a code such as codes.Sum\(\(\d"),
         (lambda _: doq.design(SQUARED, TRAIN, bits=0), "bits must be"),
         (lambda _: doq.design(SQUARED, TRAIN, bits=16, link=0.01), "link= does not combine"),
         (lambda _: doq.design(SQUARED, TRAIN, bits=16, max_entropy=3), "max_entropy= does not combine"),

@@ -60,7 +60,7 @@ class BeamSearch:
         if self.screen == "utility":
             held = max(held, min(slots, hardware().tile) * dimension)
         most = hardware().values // (held * self.width)
-        return model.block(slots, dense=True) if len(code.sizes) == 1 else min(model.block(slots), max(16, most))
+        return model.block(slots, dense=True) if len(code.sizes) == 1 else min(model.block(slots), scoring.padded(most))
 
     def cells(self, model: Model, code: Parts, block: Tree) -> PartCells:
         """Each state's indices, which are all -1 where every utility that was tried is NaN."""

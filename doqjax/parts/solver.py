@@ -124,7 +124,12 @@ class PartRounds:
         whole = structure.of_code(work.model, problem.space_for(work.model.state.tree), code)
         self.trainer = Trainer(*self.inputs, whole, available, code.width)
         self.seeds, loss = self.trainer.seeded()
-        if bits and is_concrete(loss) and (sizes := tuning.slice_sizes(bits, work.model)):
+        if bits and (sizes := tuning.slice_sizes(bits, work.model)):
+            if not is_concrete(loss):
+                raise ValueError(
+                    f"the states decide which code suits {bits} bits here, and under jit, vmap or grad they cannot. "
+                    f"Design outside, or pass a code such as codes.Sum({code.sizes}) in place of bits="
+                )
             self._race(Trainer(*self.inputs, structure.sliced(whole, sizes), available, None), loss)
 
     def _race(self, rival: Trainer, own_loss: Array) -> None:

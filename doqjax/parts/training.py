@@ -20,6 +20,8 @@ from doqjax.trees import Scalar, replace
 
 PACE = 0.05
 """An entry's first steps, as a share of the distance that is left to a state's best point. They shrink to 0."""
+LONG, MOST_HASTE = 128, 2.0
+"""The gradient of an entry with more numbers than this is mostly noise, so its steps are up to twice as long."""
 FORGETTING = 0.01
 """The weight of the newest gradient in an entry's mean square."""
 BENDERS = 16
@@ -79,7 +81,7 @@ def train(
     masks, unit, slots = progress.masks, data.unit, progress.entries.shape[1]
     # Parts that move the same numbers share the work.
     crowd = jnp.maximum((masks.free * masks.free.sum(0)).max(1), 1)
-    pace = PACE * progress.reach / crowd**0.5
+    pace = PACE * jnp.clip(jnp.sqrt(masks.free.sum(1) / LONG), 1, MOST_HASTE) * progress.reach / crowd**0.5
     blur = unit * ((progress.reach / jnp.maximum(masks.free.sum(1), 1) ** 0.5)[:, None] * masks.free).max(0) / 2
 
     def step(_: Array, carry: tuple[Progress, Array]) -> tuple[Progress, Array]:

@@ -26,10 +26,10 @@ VISITS = 2048
 """How often training meets each entry, if it can afford to."""
 PASSES = 32
 """More passes over few states only fit their noise."""
-SEEDING_WORK, TRAINING_WORK, ENCODING_WORK = 2**22, 2**31, 2**15
+SEEDING_WORK, TRAINING_WORK, ENCODING_WORK = 2**22, 2**32, 2**16
 """What seeding a part, training a code and encoding a state may cost. Scoring one decision costs its numbers.
 
-A decision of 512 numbers then trains in about a minute and a half on one core, and encodes in under a millisecond.
+A decision of 512 numbers then trains in about a minute, and encodes in under a millisecond.
 """
 SHARING = 8
 """So many parts share that work. A longer code gets more in proportion."""
@@ -95,10 +95,11 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: i
     width = width or int(np.clip(ENCODING_WORK / cost, 2, widest[1]))
     # Where every entry is scored the parts are small, and they settle sooner.
     work, seen = (
-        TRAINING_WORK / (8 if screen == "utility" else 1),
+        TRAINING_WORK / (16 if screen == "utility" else 1),
         min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
     )
-    training_width = min(width, max(2, int(min(work / (seen * cost), widest[0], PLACES / len(structure.sizes)))))
+    # More steps gain more than a wider search, which therefore gets only half of the work.
+    training_width = min(width, max(2, int(min(work / (2 * seen * cost), widest[0], PLACES / len(structure.sizes)))))
     steps = min(seen, work / (cost * training_width)) / batch / ROUNDS
     seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
     return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
