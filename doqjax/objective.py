@@ -88,7 +88,11 @@ class Objective:
             )
 
         return Pairs(
-            value, split, lambda factors, rows, *cells: scores.multiply(factors, rows.prepared, *cells), scores.tile
+            value,
+            split,
+            lambda factors, rows, *cells: scores.multiply(factors, rows.prepared, *cells),
+            scores.tile,
+            scores.long and not self.has_costs,
         )
 
     def tolls(self, sent: PerSlot) -> PerSlot:

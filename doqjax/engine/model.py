@@ -12,10 +12,10 @@ from jax import Array
 from jaxtyping import Float
 
 from doqjax.checks import USE_FLOAT64
-from doqjax.engine import products
+from doqjax.engine import products, scalars
 from doqjax.engine.black_box import black_box
 from doqjax.engine.factors import Factors, factorise
-from doqjax.engine.hardware import compiled, hardware
+from doqjax.engine.hardware import PLAIN, compiled, hardware
 from doqjax.engine.layout import Layout
 from doqjax.engine.program import Program, trace
 from doqjax.engine.scoring import Cells, Pairs, Rows, per_row, per_state_fenced
@@ -70,7 +70,9 @@ class Model:
     def pairs(self) -> Pairs:
         """`score` in the form that scores many decisions on many states. A black box is spared a tile's padding."""
         tile = 1 if self.traits.black_box else hardware().product_tile if self.factors else None
-        return Pairs(self._combine, self._split, self._multiply, tile)
+        long = not self.factors and self.dimension > scalars.LARGEST and hardware() is not PLAIN
+        long = long and scalars.is_plain(self.programs["score"].graph.operations)
+        return Pairs(self._combine, self._split, self._multiply, tile, long)
 
     def fresh_pairs(self, size: int) -> Pairs:
         """`pairs` for `size` decisions and a block that was prepared just now from a user's array."""

@@ -6,9 +6,10 @@ states. Operations that are large, or that this module does not know, run unchan
 """
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ _ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbr
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
     is_finite le log log1p logistic lt max min mul ne neg not or pow real rem round rsqrt select_n sign sin
     sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+_MOVES = ["broadcast_in_dim", "concatenate", "custom_jvp_call", "jit", "reshape", "slice", "squeeze"]
 _REDUCTIONS = {
     "reduce_prod": lax.mul,
     "reduce_max": lax.max,
@@ -76,9 +78,24 @@ _COMPLEX: dict[str, Callable[..., _Entry]] = {
 class _Value:
     """An array, held whole or as a NumPy array of entries, and converted when the other form is needed."""
 
-    def __init__(self, whole: Any = None, entries: Any = None, origin: tuple[Any, ...] = (None,)) -> None:
+    def __init__(
+        self, whole: Any = None, entries: Any = None, origin: tuple[Any, ...] = (None,), equation: Any = None
+    ) -> None:
         self._whole, self._entries = whole, None if entries is None else np.asarray(entries, object)
         self.origin = origin  # For an array that stayed whole, the operation that made it and its operands.
+        self.equation = equation  # That operation, if it works entry by entry.
+
+    def part(self, axis: int, start: int, stop: int, known: dict[int, Any]) -> Any:
+        """A slice, computed from slices of the operands, so that the whole array is never held in memory."""
+        if id(self) not in known:
+            whole = self.whole()
+            if np.ndim(whole) == 0 or whole.shape[axis] == 1:
+                known[id(self)] = whole
+            elif self.equation is None:
+                known[id(self)] = lax.slice_in_dim(whole, start, stop, axis=axis)
+            else:
+                known[id(self)] = bind(self.equation, *(x.part(axis, start, stop, known) for x in self.origin[1:]))
+        return known[id(self)]
 
     def whole(self) -> Any:
         if self._whole is None:
@@ -183,18 +200,30 @@ def _rule(equation: JaxprEqn) -> Callable[..., Any] | None:
     }.get(name)
 
 
+def _in_one_loop(total: Any) -> Any:
+    """The same numbers. XLA hands a sum to a library along with the additions before it, but stops at a choice."""
+    return lax.select(total == 0, jnp.zeros_like(total), total)
+
+
+def is_plain(operations: Iterable[str]) -> bool:
+    """Whether these operations all take about one step for each entry."""
+    return set(operations) <= {*_ELEMENTWISE, *_REDUCTIONS, *_MOVES, "reduce_sum"}
+
+
 def _folded(value: _Value, axes: Sequence[int]) -> Any:
     """The sum of a large array, by way of a few slices, which XLA adds in one loop with the work that makes them."""
     name, x = value.origin[0], value.whole()
     merges = name in ("log", "log1p") and x.dtype == np.float32
-    x = value.origin[1].whole() if merges else x
-    axis = max(axes, key=x.shape.__getitem__)
+    terms, axis = value.origin[1] if merges else value, max(axes, key=x.shape.__getitem__)
+    length = x.shape[axis]
     # Where no number of slices divides the axis, the entries that are left over are summed apart.
-    slices = min(range(1, min(LARGEST, x.shape[axis]) + 1), key=lambda k: sum(divmod(x.shape[axis], k)) + k / 4)
-    even, rest = jnp.split(x, [x.shape[axis] // slices * slices], axis)
-    groups = [jnp.split(even, slices, axis), *([jnp.split(rest, rest.shape[axis], axis)] if rest.size else [])]
-    sums = [sum_of_logs(parts, name == "log1p") if merges else functools.reduce(lax.add, parts) for parts in groups]
-    return functools.reduce(lax.add, [jnp.sum(each, axes) for each in sums])
+    slices = min(range(1, min(LARGEST, length) + 1), key=lambda k: sum(divmod(length, k)) + k / 4)
+    step, totals = length // slices, []
+    for edges in (range(0, step * slices + 1, step), range(step * slices, length + 1)):
+        if parts := [terms.part(axis, *ends, {}) for ends in itertools.pairwise(edges)]:
+            total = sum_of_logs(parts, name == "log1p") if merges else _in_one_loop(functools.reduce(lax.add, parts))
+            totals.append(jnp.sum(total, axes))
+    return functools.reduce(lax.add, totals)
 
 
 def _apply(equation: JaxprEqn, *operands: _Value) -> Any:
@@ -215,7 +244,9 @@ def _apply(equation: JaxprEqn, *operands: _Value) -> Any:
     ):
         return _Value(z.real * z.real + z.imag * z.imag)
     whole = bind(equation, *(operand.whole() for operand in operands))
-    return list(map(_Value, whole)) if several else _Value(whole, origin=(name, *operands))
+    if several:
+        return list(map(_Value, whole))
+    return _Value(whole, origin=(name, *operands), equation=equation if name in _ELEMENTWISE else None)
 
 
 def _run(closed: Any, inputs: Sequence[_Value]) -> list[_Value]:

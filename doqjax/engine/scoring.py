@@ -35,6 +35,7 @@ class Pairs(NamedTuple):
     split: Callable[[Array], tuple[list[Array], Array]] = lambda z: ([], z)
     multiply: Callable[..., list[Array]] = lambda *_: []
     tile: int | None = None
+    long: bool = False  # `value` works entry by entry on a long decision.
     at_once: bool = False  # All the decisions go into one product, and not a tile at a time.
 
     def parts(self, decisions: Rows, block: Tree) -> tuple[Array, list[Array]]:
@@ -89,13 +90,22 @@ def per_row(function: Callable[..., Tree], *blocks: Tree) -> Tree:
     return states_last(jax.vmap(function)(*states_first(blocks)))
 
 
-def per_pair(function: Callable[..., Tree], rest: Array, products: list[Array], block: Tree) -> Tree:
+def per_pair(
+    function: Callable[..., Tree], rest: Array, products: list[Array], block: Tree, long: bool = False
+) -> Tree:
     """Map a function like `Pairs.value` over all pairs. Each result has the slots first and the states last."""
-    return jax.vmap(lambda rest, own: per_state(functools.partial(function, rest), own, block))(rest, products)
+
+    def one(rest: Array, own: list[Array]) -> Tree:
+        if not long:
+            return per_state(functools.partial(function, rest), own, block)
+        # Where a long decision meets a state, vmap keeps the states last only if the decision has that axis too.
+        return per_state(function, jnp.broadcast_to(rest[:, None], (len(rest), width((own, block)))), own, block)
+
+    return jax.vmap(one)(rest, products)
 
 
 def table(pairs: Pairs, decisions: Rows, block: Tree) -> PerPair:
-    return fenced(functools.partial(per_pair, pairs.value), *pairs.parts(decisions, block), block)
+    return fenced(functools.partial(per_pair, pairs.value, long=pairs.long), *pairs.parts(decisions, block), block)
 
 
 class Choice(NamedTuple):
@@ -137,7 +147,7 @@ def choose(
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, tile, allow_negative_indices=False), tree)
 
     def score(rest: Array, products: list[Array], tolls: PerSlot, blur: Blur | None) -> PerPair:
-        values = per_pair(pairs.value, rest, products, block) - tolls[:, None]
+        values = per_pair(pairs.value, rest, products, block, pairs.long) - tolls[:, None]
         return (values if blur is None else values + blur.errors()).astype(float)
 
     def absorb(index: Array, choice: Choice) -> Choice:

@@ -25,7 +25,7 @@ SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
 MOST_STARTS, BIN_COST = 512, 256
 """A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
-TRAINING, LONG_TRAINING = 2000, 8000
+TRAINING, LONG_TRAINING = 2000, 14000
 """Steps for networks that read a few numbers, and for those that read 64 or more."""
 MOST_TRAINING = 2**18
 """Steps times indices. With many indices a step is dear, and k-means leaves little to gain."""

@@ -19,8 +19,8 @@ from doqjax.teams.book import Tables
 from doqjax.teams.scene import BATCH, Draft, Scene, cells_of
 from doqjax.trees import Scalar, Tree, replace
 
-ALL, LIKELIEST = 16, 4
-"""A step scores every index of a sender who has up to ALL, and otherwise the LIKELIEST."""
+ALL, ALONE, LIKELIEST = 32, 256, 4
+"""A step scores every index where a team has up to ALL or one sender up to ALONE, and otherwise the LIKELIEST."""
 RATE, CODE_RATE, LAST_RATE = 0.03, 0.06, 0.02
 """The first step of a weight and of an entry's coordinate, and the share of it that is left at the end."""
 HEAT = 1.0
@@ -58,7 +58,7 @@ def _soft_worth(params: tuple[Tree, Tables], scene: Scene, draft: Draft, heat: S
         if own is not None:
             logits = network.logits(own, cut(pick(scene.inputs[sender], index), 0))
             tried = jnp.broadcast_to(jnp.arange(logits.shape[1]), logits.shape)
-            if logits.shape[1] > (ALL if len(networks) > 1 else ALL**2):
+            if logits.shape[1] > (max(LIKELIEST, ALL // len(networks)) if len(networks) > 1 else ALONE):
                 tried = lax.top_k(lax.stop_gradient(logits), LIKELIEST)[1].astype(int)
                 logits = jnp.take_along_axis(logits, tried, 1, mode="clip")
             drawn = (logits - jnp.log(-jnp.log(noise.uniform(noise.mix(seed, 1, sender), logits.shape)))).argmax(1)
