@@ -14,7 +14,7 @@ from doqjax.engine.scoring import Cells, Pairs, PerSlot, choose, per_state, widt
 from doqjax.limits import MeanCost
 from doqjax.links import Perfect, saved_link
 from doqjax.objective import Objective
-from doqjax.trees import Scalar, Tree, length, pytree, replace, static
+from doqjax.trees import Tree, length, pytree, replace, static
 
 
 class Encoder(Protocol):
@@ -58,7 +58,6 @@ class Priced:
     tolls: PerSlot  # NaN for an index that is never sent.
     anchors: Tree | None  # Decisions whose best utility stands in for a U(g) that has no closed form.
     optimum_is: str | None = static(default=None)  # What the design found the problem's `optimum` to return.
-    shadow: Scalar = None  # Under a transform: 0, with what the design's loss falls by when its inputs move.
     needs_model = True
 
     @property

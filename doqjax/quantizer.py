@@ -1,6 +1,7 @@
 """The result of a design: M decisions, and a map from state to index."""
 
 import contextlib
+import dataclasses
 import html
 import math
 from collections.abc import Callable
@@ -38,6 +39,14 @@ class Info:
 
 
 @pytree
+class Shadow:
+    """What a design's derivative needs beyond its held decisions and cells."""
+
+    gain: Array  # 0, with the derivative by which the loss falls as the design follows its inputs.
+    objective: str = static()
+
+
+@pytree
 class Quantizer:
     """Decisions, stacked on axis 0, and an encoder. By default a state gets its best decision.
 
@@ -62,6 +71,7 @@ class Quantizer:
     traced: Model | None  # Kept so that encoding traces nothing, and sees the globals that the design saw.
     inputs: Layout | None = static()  # One input of the encoder, once known.
     observes: bool = static()  # The encoder takes observations in place of states.
+    shadow: Shadow | None = dataclasses.field(default=None, kw_only=True)  # Only under a transform.
 
     def __init__(self, problem: Problem | None, decisions: Tree, *, encoder: Encoder | None = None) -> None:
         decisions = stacked(decisions)

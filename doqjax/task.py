@@ -21,7 +21,7 @@ from doqjax.methods import Annealing, Selection
 from doqjax.objective import OBJECTIVES, Objective
 from doqjax.optimum import given_optima, with_reading
 from doqjax.problem import Problem
-from doqjax.quantizer import Info, Quantizer
+from doqjax.quantizer import Info, Quantizer, Shadow
 from doqjax.solvers import derivatives
 from doqjax.solvers.cells import tolls_of
 from doqjax.solvers.driver import Method, State
@@ -124,12 +124,11 @@ class Task:
         work, source = self.work, self.source
         encoder, decisions = encoder or self._encoder(state), self.decisions(state)
         inputs = (self.model, source.data, source.weights, self.objective, further)
+        shadow = None
         if not is_concrete(inputs):
             decisions = self._differentiable(state, encoder, inputs)
             if isinstance(encoder, Priced):
-                gain = derivatives.shadow(work.at(state.prices), state.best, self.model, self.objective)
-                gain = refuse(gain, (source.data, source.weights), "a design with a link or a limit by its states")
-                encoder = replace(encoder, shadow=work.objective.in_own_units(work.model.traits.log, gain))
+                shadow = self.shadow(derivatives.shadow(work.at(state.prices), state.best, self.model, self.objective))
         history = readable(state.history)
         history = history[: int(state.round)] if is_concrete(history) else history
         loss = refuse(work.objective.in_own_units(work.model.traits.log, history), inputs, "a design's history")
@@ -140,7 +139,13 @@ class Task:
             info=Info(readable(state.converged), readable(state.steps), loss, self.is_exact),
             traced=replace(self.model, numbers=[]),
             inputs=self.model.state,
+            shadow=shadow,
         )
+
+    def shadow(self, gain: Array) -> Shadow:
+        work, source = self.work, self.source
+        gain = refuse(gain, (source.data, source.weights), "a design with a link or a limit by its states")
+        return Shadow(work.objective.in_own_units(work.model.traits.log, gain), work.objective.kind)
 
     def _differentiable(self, state: State, encoder: Encoder, inputs: Tree) -> Tree:
         work, model, flat = self.work, self.model, state.decisions[: self.size]

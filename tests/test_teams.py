@@ -217,3 +217,38 @@ def test_too_many_bits_for_a_table_give_a_sum_whose_indices_keep_their_limits():
     indices, decisions = np.asarray(team.encode(views(train))), np.asarray(team(views(train)))
     assert len(team.parts) == 3 and np.mean((decisions - train.sum(1)) ** 2) < 0.3
     assert max(abs(decisions[own == index]).mean() for own in indices.T for index in set(own)) < 2.001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("observes", [False, True])
+def test_the_value_under_a_limit_on_each_index_has_the_derivative_of_its_closed_form(observes):
+    """A level x on a cell from a to b, with a mean of x - g of at most -d, loses (b - a)² / 12 + d²."""
+    states = np.random.default_rng(0).random((20_000, 1))
+    seen = {"observations": states} if observes else {}
+
+    def report(margin, scale, offset):
+        problem = doq.Problem(
+            lambda x, g: -scale * ((x - g) ** 2).sum(), doq.spaces.Box([-1], [1]), optimum=lambda g: g
+        )
+        limit = doq.Limit(lambda x, g: (x - g).sum() + offset, -margin, per_index=True)
+        return doq.evaluate(doq.design(problem, states, 2, constraint=limit, **seen), states, **seen)
+
+    slopes = jax.grad(lambda *args: report(*args).mean_regret, (0, 1, 2))(0.1, 2.0, 0.0)
+    np.testing.assert_allclose(slopes, [2 * 2 * 0.1, 1 / 48 + 0.01, 2 * 2 * 0.1], rtol=0.03)
+    with pytest.raises(ValueError, match="cannot differentiate"):
+        jax.grad(lambda margin: report(margin, 2.0, 0.0).constraint)(0.1)
+
+
+@pytest.mark.slow
+def test_the_value_of_a_team_follows_the_boundary_of_its_space():
+    states = np.random.default_rng(0).random((20_000, 2))
+
+    def value(power):
+        problem = doq.Problem(
+            lambda x, g, power: x @ g, lambda power: doq.spaces.Budget(2, power), params={"power": power}
+        )
+        return doq.evaluate(
+            doq.design(problem, states, (2, 2), senders=views(states)), states, senders=views(states)
+        ).mean_utility
+
+    assert jax.grad(value)(3.0) == pytest.approx(35 / 54, rel=0.01)

@@ -24,7 +24,7 @@ from doqjax.engine.states import States
 from doqjax.limits import Entropy, MeanCost, PricedLimit
 from doqjax.optimum import MATTERS, given_optima, unreachable, with_reading
 from doqjax.problem import Problem
-from doqjax.quantizer import Quantizer
+from doqjax.quantizer import Quantizer, Shadow
 from doqjax.solvers.drawing import by_weight
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
@@ -115,8 +115,8 @@ def evaluate(
         search = exact_search(model, held(scored.members), given is not None)
         search = search or (Search("closed") if model.optimum_is else None)
         is_cheap = search and (search.anchors is None or length(search.anchors) <= max(2**28 // source.count, 1024))
-        as_designed = problem is link is observations is None
-        shadow = getattr(quantizer.encoder, "shadow", None) if as_designed else None
+        as_designed = problem is link is None and (observations is None or quantizer.observes)
+        shadow = quantizer.shadow if as_designed else None
         code = quantizer.code if shadow is None else held(quantizer.code)
         # Padded, tables of many sizes share compiled code.
         code = code.padded(max(32, len(code))) if isinstance(code, Table) and is_concrete(code) else code
@@ -208,21 +208,25 @@ def _faults(measurement: Measurement, fields: dict[str, Any], problem: Problem) 
     return rounded | beaten | unreachable(model, states, optima, regret, name)
 
 
-def _with_refusals(measurement: Measurement, fields: dict[str, Any], seamless: bool, shadow: Any) -> dict[str, Any]:
+def _with_refusals(
+    measurement: Measurement, fields: dict[str, Any], seamless: bool, shadow: Shadow | None
+) -> dict[str, Any]:
     """A derivative misses the states that cross between cells or over a jump, unless that is `seamless`.
 
     The figures that a priced design was made for get the rest of their derivative from its `shadow`.
     """
     quantizer, model, data = measurement.quantizer, measurement.model, measurement.source.data
-    encoder_reads = (quantizer.encoder, measurement.seen.data, quantizer if quantizer.encoder.needs_model else ())
+    seen, moves_encoder = measurement.seen.data, quantizer if quantizer.encoder.needs_model else quantizer.shadow
+    encoder_reads = (quantizer.encoder, seen, moves_encoder)
     jumps = _jumps(measurement)
     for name in fields.keys() - _COUNTS:
         if name.endswith("_error") or name == "regret_quantiles":
             everything = (encoder_reads, model, measurement.scoring.link, data, measurement.source.weights)
             fields[name] = refuse(fields[name], everything, f"a report's {name}")
             continue
-        if shadow is not None and name in _DESIGNED_FOR[quantizer.encoder.objective.kind]:  # type: ignore[attr-defined]
-            fields[name] = fields[name] + (shadow if name == "mean_utility" else -shadow)
+        if shadow is not None and name in _DESIGNED_FOR[shadow.objective]:
+            fields[name] = fields[name] + (shadow.gain if name == "mean_utility" else -shadow.gain)
+            fields[name] = refuse(fields[name], seen, f"this report's {name} by what the encoder reads")
         elif name != "optimal_utility" and (not seamless or name in ("shares", "entropy", "metrics", "limits")):
             fields[name] = refuse(
                 fields[name], encoder_reads, f"this report's {name}, which changes as states cross between cells"

@@ -123,6 +123,12 @@ def _movement(work: WorkingSet, decisions: Rows, loss: Array, inputs: Inputs, ta
     return movement * unit
 
 
+def along_boundary(model: Model, decisions: Rows, gradient: Rows, unit: Array) -> Array:
+    """Its derivative is what the decisions gain by following the space's boundary, where that holds them back."""
+    outside = decisions + 1e-2 * gradient / steepness(gradient.T)[:, None]
+    return (gradient * jax.vmap(model.project)(outside * unit) / unit).sum()
+
+
 @compiled
 def shadow(work: WorkingSet, draft: Draft, model: Model, objective: Objective) -> Array:
     """0, with the derivative of a priced design's worth that holding its decisions and cells would miss.
@@ -135,8 +141,7 @@ def shadow(work: WorkingSet, draft: Draft, model: Model, objective: Objective) -
     gradient = totals(work, decisions, tolls, work.blocks, cells=cells, slopes=model.traits.differentiable).gradient
     total = jnp.zeros(())
     if model.traits.differentiable:
-        outside = decisions + 1e-2 * gradient / steepness(gradient.T)[:, None]
-        total += (gradient * jax.vmap(model.project)(outside * work.unit) / work.unit).sum() / work.weights.sum()
+        total += along_boundary(model, decisions, gradient / work.weights.sum(), work.unit)
 
     def spent(cost: Any, index: Array) -> Array:
         rows, weights = work.block(index)

@@ -15,6 +15,7 @@ from doqjax.encoders import Encoder, Priced
 from doqjax.engine.black_box import reporting
 from doqjax.engine.hardware import compiled, on_device_of
 from doqjax.engine.layout import Layout
+from doqjax.engine.refusal import refuse
 from doqjax.engine.states import States
 from doqjax.limits import PricedLimit
 from doqjax.links import Perfect
@@ -26,7 +27,7 @@ from doqjax.problem import Problem
 from doqjax.quantizer import Info, Quantizer
 from doqjax.solvers.driver import HISTORY, run
 from doqjax.task import Task
-from doqjax.teams import plan, prices, starting, views
+from doqjax.teams import derivative, plan, prices, starting, views
 from doqjax.teams.binning import BINS
 from doqjax.teams.book import book_in_parts, joint_book
 from doqjax.teams.encoders import PricedByIndex
@@ -34,7 +35,7 @@ from doqjax.teams.links import as_links
 from doqjax.teams.scene import Draft, Scene
 from doqjax.teams.team import Joint, Sender, Team, Together, joint_central
 from doqjax.teams.turns import State, play
-from doqjax.trees import Tree, is_concrete, readable, replace, working_dtype
+from doqjax.trees import Tree, held, is_concrete, readable, replace, working_dtype
 
 MAX_ROWS, MAX_NUMBERS = 2**16, 2**23
 """Of a joint table."""
@@ -44,6 +45,12 @@ STATES_PER_ROW = 16
 """`bits` leads to a joint table if each of its rows has so many states, and otherwise to a sum."""
 CENTRAL_WIDTH = 16
 """Of the search by which one sender who sees the state would use a team's code in parts."""
+
+_NEVER_TRACED = ("key", "weights", "init", "optima")
+_ONLY_CONCRETE = (
+    "a design with senders, observations, a learned encoder or a limit on each index cannot run under jit or vmap: "
+    "design outside, and pass the quantizer in. grad works for a table, by its parameters, limits and link"
+)
 
 
 def _code_for(size: Any, bits: Any, senders: int | None, states: int) -> Any:
@@ -101,11 +108,8 @@ class TeamRounds:
             raise ValueError("senders is a list of what each sender sees, and takes the place of observations")
         if not isinstance(problem, Problem):
             raise ValueError(f"problem must be a doqjax Problem, got {problem!r}")
-        if not is_concrete(problem, states, senders, observations, options):
-            raise ValueError(
-                "a design with senders, observations, a learned encoder or a limit on each index cannot run under "
-                "jit, vmap or grad: design outside, and pass the quantizer in"
-            )
+        if not is_concrete(states, senders, observations, [options.get(name) for name in _NEVER_TRACED]):
+            raise ValueError(_ONLY_CONCRETE)
         source = States(problem, states, key=options.get("key"))
         given = () if senders is None else views.listed(senders)
         self.seen = [views.checked(source, view, f"views of sender {at}") for at, view in enumerate(given)]
@@ -140,13 +144,15 @@ class TeamRounds:
         link = matrices[0] if self.alone and matrices is not None else None
         options = dict(options, method=method, link=link)
         self.task = task = Task(problem, states, rows if self.alone else 1, **options)
-        work, model = task.work, task.model
+        work, model, self.moving = task.work, task.work.model, (task.model, task.objective.limits, matrices)
+        if not is_concrete(work, matrices := held(matrices)) or not (is_joint or is_concrete(self.moving)):
+            raise ValueError(_ONLY_CONCRETE)
         if model.factors:  # What is prepared for matrix products does not serve a state's own decision.
             blocks = jax.tree.map(lambda leaf: np.moveaxis(readable(leaf), 1, -1), task.sample(task.source))
             work = replace(work, rows=work.rows._replace(state=blocks))
         if is_joint:
             _check_table(sizes, task.source.count, model.dimension)
-            members = None if problem.members is None else model.decision.ravel(problem.members, np)
+            members = None if problem.members is None else model.decision.ravel(held(problem.members), np)
             self.structure, book = None, joint_book(work, sizes, members)
         else:
             self.structure = structure.of_code(model, problem.space_for(model.state.tree), code)
@@ -277,17 +283,22 @@ class TeamRounds:
         inputs = self.seen[0].layout if self.seen else model.state
         inputs = inputs if self.one_view else Layout.of(tuple(each.layout.tree for each in self.seen))
         common: dict[str, Any] = {
-            "info": Info(state.converged, state.steps, history, task.is_exact),
+            "info": Info(
+                state.converged, state.steps, refuse(history, self.moving, "a design's history"), task.is_exact
+            ),
             "traced": model,
             "inputs": inputs,
         }
         common |= {"observes": self.observes, "priced": limits, "state": model.state}
         if self.structure is None:
-            central = joint_central(task.problem, self._decisions(draft), model, model.state)
+            decisions = refuse(self._decisions(draft), self.moving, "the decisions of a design with refitted encoders")
+            if not is_concrete(self.moving):
+                common["shadow"] = task.shadow(derivative.shadow(self.scene, state.best, *self.moving))
+            central = joint_central(task.problem, decisions, model, model.state)
             if not self.is_team:
                 # A cost that ignores the state becomes a table, which a file can hold.
                 priced = Priced(replace(task.objective, limits=limits), jnp.zeros(self.sizes), None).with_tables(
-                    task.model, central.code
+                    *held((task.model, central.code))
                 )
                 common["priced"] = priced.objective.limits
                 return Sender(task.problem, central.code, encoders[0], task.objective.link, **common)
