@@ -1,5 +1,6 @@
 """Maps from a state to an index."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -11,7 +12,7 @@ from doqjax.engine.hardware import hardware
 from doqjax.engine.layout import Layout
 from doqjax.engine.model import Model
 from doqjax.engine.scoring import Cells, Pairs, PerSlot, choose, per_state, width
-from doqjax.limits import MeanCost
+from doqjax.limits import MeanCost, lacking_costs, with_costs
 from doqjax.links import Perfect, saved_link
 from doqjax.objective import Objective
 from doqjax.trees import Tree, length, pytree, replace, static
@@ -60,18 +61,19 @@ class Priced:
     optimum_is: str | None = static(default=None)  # What the design found the problem's `optimum` to return.
     needs_model = True
 
-    @property
-    def lacks_costs(self) -> list[int]:
-        """The limits whose cost functions were not given back on loading."""
-        limits = enumerate(self.objective.limits)
-        return [at for at, limit in limits if isinstance(limit, MeanCost) and limit.cost is limit.table is None]
+    def with_costs(self, cost: Any, model: Callable[[], Model]) -> "Priced":
+        """The same with the cost functions that a file could not hold."""
+        return replace(self, objective=replace(self.objective, limits=with_costs(self.objective.limits, cost, model)))
+
+    def check_costs(self) -> None:
+        if lacking_costs(self.objective.limits):
+            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
 
     def shape(self, model: Model, size: int) -> tuple[int, int]:
         return size, model.block(max(size, 0 if self.anchors is None else length(self.anchors)), dense=True)
 
     def cells(self, model: Model, code: Code, block: Tree) -> Cells:
-        if self.lacks_costs:
-            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
+        self.check_costs()
         prepared = model.prepared(block)
         rows = self.objective.row(model, block, prepared, self._best(model, block, prepared))
         return code.search(model, self.objective.pairs(model), rows, self.objective.link, self.tolls)

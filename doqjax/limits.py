@@ -12,7 +12,7 @@ from doqjax.checks import check_positive
 from doqjax.engine.model import Model
 from doqjax.engine.program import Program
 from doqjax.engine.scoring import PerSlot
-from doqjax.trees import Scalar, Tree, as_numbers, is_concrete, pytree, static
+from doqjax.trees import Scalar, Tree, as_numbers, is_concrete, pytree, replace, static
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +89,22 @@ class Entropy:
 def charge(limits: tuple[PricedLimit, ...], x: Tree, g: Tree) -> Array | float:
     """The price of what decision x spends on state g."""
     return sum(limit.price * limit.cost(x, g) for limit in limits if limit.cost)
+
+
+def lacking_costs(limits: tuple[PricedLimit, ...]) -> list[int]:
+    """The places of the limits whose cost reads the state, and so was not in the file that they came from."""
+    return [at for at, each in enumerate(limits) if isinstance(each, MeanCost) and each.cost is each.table is None]
+
+
+def with_costs(limits: tuple[PricedLimit, ...], cost: Any, model: Callable[[], Model]) -> tuple[PricedLimit, ...]:
+    """Loaded limits with the `cost` functions that a user gave back."""
+    lacking, costs = lacking_costs(limits), cost if isinstance(cost, list | tuple) else [cost]
+    if cost is None or not lacking:
+        return limits
+    if len(costs) != len(lacking):
+        raise ValueError(f"this file needs {len(lacking)} costs that read the state, and got {len(costs)}")
+    given = {at: model().measure(function, "cost") for at, function in zip(lacking, costs, strict=True)}
+    return tuple(replace(each, cost=given[at]) if at in given else each for at, each in enumerate(limits))
 
 
 def _listed(constraint: Any) -> list[Limit]:

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
+from doqjax import flips
 from doqjax.channels import binary_symmetric
-from doqjax.engine import noise, scoring
-from doqjax.engine.hardware import compiled, fenced, hardware
+from doqjax.engine import scoring
+from doqjax.engine.hardware import fenced
 from doqjax.engine.scoring import Blur, Cells, Choice, Pairs, PerPair, PerSlot, PerState, Rows
 from doqjax.engine.slopes import finite
-from doqjax.trees import Scalar, Tree, array_library, as_numbers, held, is_concrete, pytree
+from doqjax.trees import Tree, array_library, as_numbers, held, is_concrete, pytree
 
 Chances = Float[Array, "sent received"]
 
-LISTED_BITS, DRAWS = 6, 8
-"""A design over more flipped bits than this draws so many patterns with a flip, in place of listing all."""
+LISTED_BITS = 6
+"""A design over more flipped bits than this draws what each index arrives as, in place of listing all."""
 FACTOR_BITS = 5
 """Flipped bits act so many at a time. A smaller matrix product takes no less time."""
 
@@ -222,20 +223,6 @@ class ManyFlips(Noisy):
         return Sums(exact[0], exact[1], self.arrived(exact[0]), self.arrived(exact[2]), each.gain, each.gradient)
 
 
-def flip_chances(bits: int, chance: Scalar) -> Float[Array, " outcomes"]:
-    """The weight of each outcome of `drawn_flips`."""
-    some_flip = -jnp.expm1(bits * jnp.log1p(-chance))
-    return jnp.where(np.arange(1 + DRAWS) == 0, 1 - some_flip, some_flip / DRAWS)
-
-
-def drawn_flips(bits: int, chance: Scalar, outcome: Array, seed: Array, amount: int) -> Bool[Array, "amount bits"]:
-    """Outcome 0 has no flip. The others draw their first flip, each from its own stretch of the chances."""
-    lots, places = noise.uniform(noise.mix(seed, outcome), (amount, bits + 1)), np.arange(bits)
-    reached = (outcome - lots[:, -1:]) * flip_chances(bits, chance)[1]
-    first = jnp.clip(jnp.floor(jnp.log1p(-reached) / jnp.log1p(-chance)), 0, bits - 1)
-    return (outcome > 0) & ((places == first) | ((places > first) & (lots[:, :-1] < chance)))
-
-
 def _through(factors: Sequence[Chances], values: Array) -> Array:
     """The Kronecker product of `factors` times `values`, without forming the product."""
     result, before = values, 1
@@ -277,6 +264,10 @@ def as_link(link: Any, size: int) -> Link:
                 f"each row of a link holds probabilities that sum to 1; row {row} sums to {matrix[row].sum():g} "
                 f"and its least entry is {matrix[row].min():g}"
             )
+        if size.bit_count() == 1 and size > 2**LISTED_BITS:
+            chance = matrix[0, 1::2].sum(dtype=float).clip(0, 1)
+            if np.allclose(matrix, binary_symmetric(size, chance), 1e-4, 1e-9):
+                return _flipping(size, chance.astype(matrix.dtype))
     return Noisy((matrix,))
 
 
@@ -286,10 +277,4 @@ def _flipping(size: int, chance: Any) -> Noisy:
         return Noisy((as_numbers(binary_symmetric(size, chance)),))
     groups = np.array_split(range(bits), -(-bits // FACTOR_BITS))
     factors = tuple(as_numbers(binary_symmetric(2 ** len(group), chance)) for group in groups)
-    return ManyFlips(factors, *_patterns(held(chance), bits=bits))
-
-
-@compiled
-def _patterns(chance: Scalar, *, bits: int) -> tuple[Array, Array]:
-    flips = jax.vmap(lambda k: drawn_flips(bits, chance, k, jnp.uint32(0), hardware().batch))(jnp.arange(1 + DRAWS))
-    return (flips << np.arange(bits)).sum(-1), flip_chances(bits, chance)
+    return ManyFlips(factors, *flips.patterns(held(chance), bits=bits))

@@ -25,7 +25,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make a frozen dataclass a pytree. JAX rebuilds it without `__init__`, so `__init__` may check input."""
     cls = dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)

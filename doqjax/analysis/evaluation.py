@@ -28,7 +28,10 @@ from doqjax.quantizer import Quantizer, Shadow
 from doqjax.solvers.drawing import by_weight
 from doqjax.solvers.jumps import has_jumps
 from doqjax.solvers.optima import Search, exact_search
-from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable
+from doqjax.trees import Scalar, Tree, array_library, held, is_concrete, length, readable, replace
+
+CHEAP_SCORES = 2**28
+"""Every state meets every member of a finite set if that takes no more scores than this."""
 
 _DESIGNED_FOR = {
     "mean": ("mean_utility", "mean_regret"),
@@ -72,10 +75,8 @@ def evaluate(
         >>> bool(report.relative_loss < 0.01), float(report.metrics["power"])
         (True, 5.0)
     """
-    scored, shared = (
-        problem or quantizer.problem,
-        {"weights": weights, "key": key, "samples": samples, "optima": optima},
-    )
+    shared = {"weights": weights, "problem": problem, "key": key, "samples": samples, "optima": optima}
+    scored = problem or quantizer.problem
     if senders is not None:
         if observations is not None or not isinstance(senders, list | tuple):
             raise ValueError("senders is a list of what each sender sees, and takes the place of observations")
@@ -93,51 +94,54 @@ def evaluate(
         seen = quantizer.inputs_from(source.data if observations is None else observations)
         if observations is not None:
             source.beside(seen).name = "observations"
-        model = (
-            model_of(problem, source.given)
-            if problem
-            else quantizer.model(
-                seen.layout if observations is None and quantizer.encoder.needs_model else source.given
-            )
-        )
+        # An encoder that scores these very states has settled their types already.
+        layout = seen.layout if observations is None and quantizer.encoder.needs_model else source.given
+        model = model_of(problem, source.given) if problem else quantizer.model(layout)
         source.layout = model.state
         assert scored
         model, given = with_reading(model, source), given_optima(scored, model, source, optima)
-        limits = quantizer.limits
-        measures: dict[Any, Any] = {
-            (False, name): model.measure(f, f"the metric {name!r}") for name, f in (metrics or {}).items()
-        }
-        measures |= {
-            (True, at): limit.cost or limit.table for at, limit in enumerate(limits) if isinstance(limit, MeanCost)
-        }
-        channel = quantizer.link if link is None else quantizer.link_from(link)
-
         search = exact_search(model, held(scored.members), given is not None)
         search = search or (Search("closed") if model.optimum_is else None)
-        is_cheap = search and (search.anchors is None or length(search.anchors) <= max(2**28 // source.count, 1024))
+
         as_designed = problem is link is None and (observations is None or quantizer.observes)
         shadow = quantizer.shadow if as_designed else None
-        code = quantizer.code if shadow is None else held(quantizer.code)
-        # Padded, tables of many sizes share compiled code.
-        code = code.padded(max(32, len(code))) if isinstance(code, Table) and is_concrete(code) else code
-        scoring = Scoring(model, code, channel, measures, search if is_cheap else None)
+        scoring = _scoring(quantizer if shadow is None else _held_code(quantizer), model, link, metrics or {})
+        if search and (search.anchors is None or length(search.anchors) <= max(CHEAP_SCORES // source.count, 1024)):
+            scoring = scoring._replace(search=search)
         is_feasible = (quantizer.traced is not None and problem is None) or _is_feasible(model, quantizer)
-        measurement = Measurement(quantizer, scoring, source, seen, given, is_feasible)
+        measurement = Measurement(quantizer, scoring, source, seen, given, is_feasible, observations is not None)
         measurement.run(search)
-        fields = measurement.fields()
-        fields["metrics"] = {name: measurement.metrics[False, name].result()[0] for name in metrics or {}}
-        fields["limits"] = tuple(
-            _spending(measurement, at, limit, fields["entropy"]) for at, limit in enumerate(limits)
-        )
-        figures = {name: fields[name] for name in fields.keys() - _COUNTS}
-        fields |= spoiled(figures, _faults(measurement, fields, scored))
+
+        fields = _fields(measurement, metrics or {}, scored)
         if not is_concrete(fields, model, quantizer, source.data, source.weights):
-            seamless = (
-                isinstance(quantizer.encoder, BestUtility) and problem is observations is None and channel.ways == 1
-            )
-            fields = _with_refusals(measurement, fields, seamless, shadow)
-    fields |= quantizer.further_figures(lambda other: evaluate(other, states, problem=problem, **shared))
+            is_best = isinstance(quantizer.encoder, BestUtility) and problem is observations is None
+            fields = _with_refusals(measurement, fields, is_best and scoring.link.ways == 1, shadow)
+    fields |= quantizer.further_figures(lambda other: evaluate(other, states, **shared))
     return Report(**fields, samples=source.count, loss_samples=measurement.loss_samples, exact=search is not None)
+
+
+def _held_code(quantizer: Quantizer) -> Quantizer:
+    return replace(quantizer, code=held(quantizer.code))
+
+
+def _scoring(quantizer: Quantizer, model: Model, link: Any, metrics: dict[str, Any]) -> Scoring:
+    measures: dict[Any, Any] = {(False, name): model.measure(f, f"the metric {name!r}") for name, f in metrics.items()}
+    for at, limit in enumerate(quantizer.limits):
+        if isinstance(limit, MeanCost):
+            measures[True, at] = limit.cost or limit.table
+    code = quantizer.code
+    # Padded, tables of many sizes share compiled code.
+    code = code.padded(max(32, len(code))) if isinstance(code, Table) and is_concrete(code) else code
+    return Scoring(model, code, quantizer.link if link is None else quantizer.link_from(link), measures, None)
+
+
+def _fields(measurement: Measurement, metrics: dict[str, Any], problem: Problem) -> dict[str, Any]:
+    """The report's figures, checked."""
+    fields, limits = measurement.fields(), enumerate(measurement.quantizer.limits)
+    fields["metrics"] = {name: measurement.metrics[False, name].result()[0] for name in metrics}
+    fields["limits"] = tuple(_spending(measurement, at, limit, fields["entropy"]) for at, limit in limits)
+    figures = {name: fields[name] for name in fields.keys() - _COUNTS}
+    return fields | spoiled(figures, _faults(measurement, fields, problem))
 
 
 def _spending(measurement: Measurement, at: int, limit: PricedLimit, entropy: Any) -> Spending:

@@ -101,13 +101,20 @@ _QUICKLY, _DIFFERENTIABLY = (functools.partial(_score_block, mapper) for mapper 
 
 
 class Measurement:
-    """The running means of one call of `evaluate`. `seen` and `given` are observations and optima, if any."""
+    """The running means of one call of `evaluate`. `seen` is what the encoder reads, and `given` a user's optima."""
 
     def __init__(
-        self, quantizer: Quantizer, scoring: Scoring, source: States, seen: States, given: States | None, feasible: Any
+        self,
+        quantizer: Quantizer,
+        scoring: Scoring,
+        source: States,
+        seen: States,
+        given: States | None,
+        feasible: Any,
+        observes: bool,
     ) -> None:
         self.quantizer, self.scoring, self.model, self.feasible = quantizer, scoring, scoring.model, feasible
-        self.source, self.seen, self.given = source, seen, given
+        self.source, self.seen, self.given, self.observes = source, seen, given, observes
         self.averages: dict[Any, Average] = collections.defaultdict(Average)
         self.metrics: dict[Any, Average] = collections.defaultdict(Average)
         self.regrets: list[tuple[Any, Any]] = []  # A sample of them, with weights.
@@ -145,7 +152,7 @@ class Measurement:
     def _inputs(self, rows: slice, raw: Tree, states: Tree) -> Tree:
         """What the encoder reads of a piece. States that it takes as they are scored need no second check."""
         seen = self.seen
-        if seen.name != "states":
+        if self.observes:
             return seen.part(rows)
         is_same = seen.problem is self.source.problem and seen.layout == self.source.layout
         return states if is_same else seen.checked(raw, rows.start)

@@ -114,9 +114,10 @@ def fenced(function: Callable[..., T], *args: Tree) -> T:
     shapes = [jnp.shape(leaf) for leaf in leaves]
 
     def restored(*squeezed: Any) -> T:
-        return function(*structure.unflatten(map(jnp.reshape, squeezed, shapes)))
+        return function(*jax.tree.unflatten(structure, map(jnp.reshape, squeezed, shapes)))
 
-    return set_xla_metadata(jax.jit(restored)(*map(jnp.squeeze, leaves)), inlineable="false")
+    squeezed = [jnp.reshape(leaf, [n for n in jnp.shape(leaf) if n != 1]) for leaf in leaves]
+    return set_xla_metadata(jax.jit(restored)(*squeezed), inlineable="false")
 
 
 @jax.tree_util.register_static

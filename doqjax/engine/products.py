@@ -1,5 +1,6 @@
 """The matrix products of a utility, for all pairs of a decision and a state, or for one pair."""
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +19,7 @@ CANCELLED = 1e-4
 
 def products(a: OfDecisions, b: OfStates) -> OfPairs:
     (slots, batch, rows, terms), states = a.shape, b.shape[2:]
+    chex.assert_shape(b, (batch, terms, None, None))
     # As plain matrices, since a CPU takes many small products where an operand has further axes.
     a, b = a.swapaxes(0, 1).reshape(batch, slots * rows, terms), b.reshape(batch, terms, -1)
     result = jnp.matmul(*((a[0], b[0]) if batch == 1 else (a, b)), precision="highest")

@@ -201,6 +201,7 @@ def spread(decisions: Tree, cells: Cells) -> Tree:
 
 def cell_sums(values: Float[Array, "columns states"], cells: Cells, slots: int) -> Float[Array, "slots columns"]:
     """Sum each row of `values` over each cell."""
+    chex.assert_shape(values, (None, len(cells)))
     if hardware().accelerator:  # Its scatter adds in a different order on each run.
         return jnp.matmul(cells == jnp.arange(slots)[:, None], values.T, precision="highest")
     return jax.ops.segment_sum(values.T, cells, slots)

@@ -139,16 +139,8 @@ def load(
         )
     problem = problem or saved.problem
     quantizer = replace(saved, problem=problem, code=Quantizer(problem, saved.decisions).code)
-    if cost is not None and isinstance(encoder := quantizer.encoder, Priced) and (lacking := encoder.lacks_costs):
-        costs, limits = cost if isinstance(cost, list | tuple) else [cost], list(encoder.objective.limits)
-        if len(costs) != len(lacking):
-            raise ValueError(f"{path} needs {len(lacking)} costs that read the state, and got {len(costs)}")
-        assert quantizer.inputs
-        for at, function in zip(lacking, costs, strict=True):
-            limits[at] = replace(limits[at], cost=quantizer.model(quantizer.inputs).measure(function, "cost"))
-        quantizer = replace(
-            quantizer, encoder=replace(encoder, objective=replace(encoder.objective, limits=tuple(limits)))
-        )
+    if isinstance(encoder := quantizer.encoder, Priced) and (inputs := quantizer.inputs):
+        return replace(quantizer, encoder=encoder.with_costs(cost, lambda: quantizer.model(inputs)))
     return quantizer
 
 

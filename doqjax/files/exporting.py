@@ -13,11 +13,12 @@ import numpy as np
 import pandas
 import scipy  # Its `io` loads on first use. Importing that sets a variable of the environment, through threadpoolctl.
 
-from doqjax.encoders import BestUtility, encode_block
+from doqjax.encoders import BestUtility, Priced, encode_block
 from doqjax.engine.layout import Layout
 from doqjax.engine.scoring import states_first, states_last
 from doqjax.files.c.library import library
 from doqjax.files.safety import PathLike, replacing
+from doqjax.limits import lacking_costs
 from doqjax.parts.quantizer import LISTED
 from doqjax.quantizer import Quantizer
 from doqjax.thresholds import Intervals, NoThresholds, input_layout, thresholds_of
@@ -137,7 +138,8 @@ def _can_encode(quantizer: Any) -> bool:
     """Whether it has all of its code. One that was loaded from a file may lack the user's."""
     encoder = quantizer.encoder
     lacks_problem = encoder.needs_model and quantizer.problem is None
-    return not (lacks_problem or getattr(encoder, "lacks_costs", None) or getattr(encoder, "network", ()) is None)
+    lacks_costs = isinstance(encoder, Priced) and lacking_costs(encoder.objective.limits)
+    return not (lacks_problem or lacks_costs or getattr(encoder, "network", ()) is None)
 
 
 def _variables(tree: Tree, name: str) -> Variables:

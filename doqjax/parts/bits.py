@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Int
 
 from doqjax.engine import noise
-from doqjax.links import DRAWS, drawn_flips, flip_chances
+from doqjax.flips import DRAWS, drawn_flips, flip_chances
 from doqjax.parts.code import PartCells
 from doqjax.trees import Scalar, Tree, pytree, static
 

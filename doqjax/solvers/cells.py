@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +60,7 @@ def totals(
     slopes: bool = True,
 ) -> Sums:
     """Total some blocks from block `first` on. Each state takes its best cell, unless `cells` are given."""
+    chex.assert_shape([decisions, decisions if versus is None else versus], (work.slots, work.model.dimension))
 
     def add(offset: Array, sums: Sums) -> Sums:
         index = lax.rem(jnp.asarray(first + offset, int), work.blocks)

@@ -1,8 +1,7 @@
 """Builds a working set: draws the states that stand for all, and solves them."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,6 +34,39 @@ PILOTS = 4
 """Decisions that every state is scored with, to find those that stand out."""
 
 
+class _Sizes(NamedTuple):
+    kept: int  # The states that are drawn.
+    is_whole: bool  # They are all the states, as they come.
+    is_small: bool
+    shape: tuple[int, int]  # Blocks, and places in each.
+    searched: int  # The places in a block whose optima are searched for.
+    solved: int  # The blocks that candidates come from.
+    guides: bool  # U(g) only guides the choice of candidates, so that the other blocks need no search.
+
+
+def _sizes(
+    model: Model, objective: Objective, source: States, size: int, enough: int, wanted: int | None, exact: bool
+) -> _Sizes:
+    slots, numbers = _slots(model, objective, size), sum(source.layout.sizes)
+    # Leaving out a few states would save little, and make the others' weights uneven.
+    kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
+    kept = min(kept, max(16 * size, MAX_BYTES // (4 * numbers)))
+    is_whole = kept == source.count <= (wanted or FEW_STATES)
+    block = 512 if model.traits.black_box else model.block(slots)
+    if objective.link.ways > 1:  # Several arrays then hold a number for every pair.
+        block = min(block, model.block(slots, dense=True), hardware().batch // 4)
+    blocks, width = block_shape(kept if is_whole else int(kept * (1 + COPIES)), block)
+    guides = objective.kind == "mean" and blocks > 2 and not exact
+    searched = min(width, max(FEWEST_SEARCHED, SEARCHED_NUMBERS // model.dimension)) if guides else width
+    solved = min(blocks, max(2, 256 * min(slots, 128) // width // (1 + guides), 8 * slots // searched))
+    is_small = kept * numbers < SMALL * (4 if hardware().accelerator else 1)
+    return _Sizes(kept, is_whole, is_small, (blocks, width), searched, solved, guides)
+
+
+def _slots(model: Model, objective: Objective, size: int) -> int:
+    return size if objective.link.factors else slots_for(model, size)
+
+
 def prepare(
     model: Model,
     objective: Objective,
@@ -46,98 +78,81 @@ def prepare(
     wanted: int | None,
 ) -> tuple[WorkingSet, Draw]:
     """The working set for `size` decisions, of `wanted` states or a number that suits the problem."""
-    slots = slots_for(model, size) if objective.link.ways == 1 else size
+    slots = _slots(model, objective, size)
     # An encoder that weighs regret against prices must know U(g) itself. Where that is dear, anchors stand in for it.
     anchored = objective.kind != "mean" and (bool(objective.limits) or objective.link.ways > 1)
     search = exact_search(model, members, given is not None and not anchored)
     given = given if search and search.kind == "given" else None
-    is_whole = source.count <= (wanted or FEW_STATES)
     enough = enough_states(model, members, slots, objective.kind, search is not None)
-    # Leaving out a few states would save little, and make the others' weights uneven.
-    kept = min(source.count, wanted or (enough if source.count > 1.5 * enough else source.count))
-    kept = min(kept, max(16 * size, MAX_BYTES // (4 * sum(source.layout.sizes))))
-    is_whole &= kept == source.count
-    block = 512 if model.traits.black_box else model.block(slots)
-    if objective.link.ways > 1:  # Several arrays then hold a number for every pair.
-        block = min(block, model.block(slots, dense=True), hardware().batch // 4)
-    shape = block_shape(kept if is_whole else int(kept * (1 + COPIES)), block)
-    # A small working set lends its shape to the pilot, which then needs no program of its own.
-    is_small, weights = (
-        kept * sum(source.layout.sizes) < SMALL * (4 if hardware().accelerator else 1),
-        held(source.weights),
-    )
+    sizes = _sizes(model, objective, source, size, enough, wanted, search is not None)
 
-    def blocks_of(rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
-        """States and given optima. Rows that do not fill the blocks are repeated."""
-        rows = array_library(rows).resize(rows, shape)
-        return held(
-            (source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima)))
-        )
+    search, draw = _drawn(model, search, source, given, sizes, slots, seed)
+    blocks, optima = _blocks(model, source, given, draw.rows, sizes.shape)
+    blocks, count = jax.device_put(blocks), sizes.shape[0]
+    search = search or _planned(model, blocks, sizes, slots, seed)
 
-    # For the mean, U(g) only guides the choice of candidates, and those come from the first states of the first blocks.
-    guides = objective.kind == "mean" and shape[0] > 2 and search is None
-    searched = min(shape[1], max(FEWEST_SEARCHED, SEARCHED_NUMBERS // model.dimension)) if guides else shape[1]
-    enough_blocks = min(shape[0], max(2, 256 * min(slots, 128) // shape[1] // (1 + guides), 8 * slots // searched))
-
-    def planned(blocks: Tree) -> Search:
-        if shape[0] <= 2:
-            return search or numerical_search(model, blocks, seed)
-        anchors = int(np.clip(slots, 32, 256) if guides else np.clip(2 * slots, 128, 1024))
-        return search or numerical_search(model, blocks, seed, steps=QUICK_STEPS, anchors=anchors, searched=searched)
-
-    if is_whole or model.traits.black_box:
-        source.check()
-    if is_whole:
-        ones = np.ones(kept, working_dtype())
-        draw = Draw(np.arange(kept), ones if weights is None else weights, ones)
-    else:
-        ordinary = drawing.by_weight(source.count, weights, shape[1], seed)
-        search, pilot = _pilot(model, planned, *blocks_of(ordinary, shape if is_small else (1, shape[1])))
-        draw = _screened(pilot, source, kept, seed)
-    draw = drawing.dealt(draw, shape[0] * shape[1], seed)
-    blocks, optima = blocks_of(draw.rows, shape)
-    blocks = jax.device_put(blocks)
-    search = planned(blocks)
-
-    thorough = enough_blocks if guides else shape[0]
     stands_in = anchored and not search.is_exact(model)
-    effort = first_blocks(shape[0], shape[0])._replace(thorough=np.int32(0 if stands_in else thorough))
+    effort = first_blocks(count, count)._replace(
+        thorough=np.int32(0 if stands_in else sizes.solved if sizes.guides else count)
+    )
     # A large working set keeps only the optima that serve as candidates, unless derivatives could need them.
-    lean = not is_small and (objective.kind == "mean" or search.kind == "closed")
-    solved = solve_blocks(model, search, blocks, optima, effort, **({"kept": enough_blocks} if lean else {}))
+    lean = not sizes.is_small and (objective.kind == "mean" or search.kind == "closed")
+    solved = solve_blocks(model, search, blocks, optima, effort, **({"kept": sizes.solved} if lean else {}))
     extras = None if members is None else model.decision.ravel(members, array_library(members))
     if extras is None and objective.has_costs:
         extras = random_decisions(model, blocks, seed, amount=128)[0]
-    shares = jax.device_put(draw.weights.reshape(shape))
+
+    weights = jax.device_put(draw.weights.reshape(sizes.shape))
     fields, census = calibrate(
-        model, objective, blocks, shares, solved._replace(start=None) if stands_in else solved, effort, extras
+        model, objective, blocks, weights, solved._replace(start=None) if stands_in else solved, effort, extras
     )
-    _check(Census(*map(readable, census)), search, model, kept)
+    _check(Census(*map(readable, census)), search, model, sizes.kept)
     fields["rows"] = fields["rows"]._replace(prepared=solved.prepared)
-    work = WorkingSet(
-        model,
-        weights=shares,
-        optima=solved.decisions,
-        solved=np.int32(enough_blocks),
-        search=search,
-        extras=extras,
-        size=size,
-        seed=seed,
-        slots=slots,
-        **fields,
-    )
-    return work, draw
+    fields |= {"weights": weights, "optima": solved.decisions, "solved": np.int32(sizes.solved), "extras": extras}
+    return WorkingSet(model, search=search, size=size, seed=seed, slots=slots, **fields), draw
 
 
-def _pilot(model: Model, planned: Callable[[Tree], Search], blocks: Tree, given: Any) -> tuple[Search, Pilot]:
+def _blocks(model: Model, source: States, given: States | None, rows: Any, shape: tuple[int, int]) -> tuple[Tree, Any]:
+    """States and given optima. Rows that do not fill the blocks are repeated."""
+    rows = array_library(rows).resize(rows, shape)
+    return held((source.rows(rows), given and model.decision.ravel(optima := given.rows(rows), array_library(optima))))
+
+
+def _planned(model: Model, blocks: Tree, sizes: _Sizes, slots: int, seed: Scalar) -> Search:
+    if sizes.shape[0] <= 2:
+        return numerical_search(model, blocks, seed)
+    anchors = int(np.clip(slots, 32, 256) if sizes.guides else np.clip(2 * slots, 128, 1024))
+    return numerical_search(model, blocks, seed, steps=QUICK_STEPS, anchors=anchors, searched=sizes.searched)
+
+
+def _drawn(
+    model: Model, search: Search | None, source: States, given: States | None, sizes: _Sizes, slots: int, seed: Scalar
+) -> tuple[Search | None, Draw]:
+    """A state for each place, and the search for optima if drawing them needed one."""
+    weights, (count, width) = held(source.weights), sizes.shape
+    if sizes.is_whole or model.traits.black_box:
+        source.check()
+    if sizes.is_whole:
+        ones = np.ones(sizes.kept, working_dtype())
+        draw = Draw(np.arange(sizes.kept), ones if weights is None else weights, ones)
+    else:
+        ordinary = drawing.by_weight(source.count, weights, width, seed)
+        # A small working set lends its shape to the pilot, which then needs no program of its own.
+        blocks, optima = _blocks(model, source, given, ordinary, (count if sizes.is_small else 1, width))
+        search = search or _planned(model, blocks, sizes, slots, seed)
+        draw = _screened(_pilot(model, search, blocks, optima), source, sizes.kept, seed)
+    return search, drawing.dealt(draw, count * width, seed)
+
+
+def _pilot(model: Model, search: Search, blocks: Tree, given: Any) -> Pilot:
     """The optima of a few ordinary states, which fill the first of `blocks`."""
-    search, states = planned(blocks), jax.tree.map(lambda leaf: readable(leaf)[0], blocks)
+    states = jax.tree.map(lambda leaf: readable(leaf)[0], blocks)
     if model.traits.black_box:
-        return search, Pilot(model, None, states)
+        return Pilot(model, None, states)
     if search.kind == "numerical":
-        return search, Pilot(model, readable(search.anchors)[:PILOTS], states)
+        return Pilot(model, readable(search.anchors)[:PILOTS], states)
     optima = solve_blocks(model, search, blocks, given, first_blocks(1, length(blocks))).decisions
-    return search, Pilot(model, readable(optima)[0, :, :PILOTS].T, states)
+    return Pilot(model, readable(optima)[0, :, :PILOTS].T, states)
 
 
 def _screened(pilot: Pilot, source: States, amount: int, seed: Scalar) -> Draw:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -96,6 +97,7 @@ def _round(work: WorkingSet, state: State, stage: Stage, *, optimizer: optax.Gra
     new, steps, settled = best_attempt(
         attempt, lambda found: found[0].worth, noise.mix(work.seed, state.round, stage.rivals)
     )
+    chex.assert_trees_all_equal_shapes(new, old)
 
     wins = (terms.slack == jnp.inf) | (new.worth > old.worth - terms.slack * abs(old.worth))
     best = where(wins, new, old)

@@ -58,8 +58,7 @@ class PricedByIndex(Priced):
     """`Priced`, where the price of a cost may depend on the index that is sent. Its tolls refund the limits."""
 
     def cells(self, model: Model, code: Any, block: Tree) -> Cells:
-        if self.lacks_costs:
-            raise ValueError("this quantizer's constraint has a cost that reads the state: use load(path, cost=...)")
+        self.check_costs()
         objective, decisions, prepared = self.objective, code.rows(model), model.prepared(block)
         rows = objective.row(model, block, prepared, self._best(model, block, prepared))
         worth = objective.link.expected(table(replace(objective, limits=()).pairs(model), decisions, rows))

@@ -8,15 +8,15 @@ from doqjax import parts
 from doqjax.checks import check_count
 from doqjax.encoders import Encoder, Priced
 from doqjax.engine.layout import Layout
-from doqjax.engine.model import model_of
-from doqjax.limits import Entropy, MeanCost, PricedLimit
+from doqjax.engine.model import Model, model_of
+from doqjax.limits import Entropy, MeanCost, PricedLimit, with_costs
 from doqjax.links import Perfect, as_link, matrix_of
 from doqjax.problem import Problem
 from doqjax.quantizer import Quantizer
 from doqjax.teams.encoders import Lookup, PricedByIndex, Thresholds
 from doqjax.teams.links import Links
 from doqjax.teams.team import Joint, Sender, Team, Together, joint_central
-from doqjax.trees import Tree, length, replace
+from doqjax.trees import Tree, length
 
 Saved = tuple[dict[str, Any], dict[str, Tree]]
 
@@ -69,21 +69,6 @@ def _encoder(description: dict[str, Any], arrays: dict[str, Tree], size: int, mo
     return Lookup(**arrays) if kind == "lookup" else Thresholds(**arrays)
 
 
-def _with_costs(limits: tuple[Any, ...], problem: Problem | None, state: Layout | None, cost: Any) -> tuple[Any, ...]:
-    lacking = [at for at, each in enumerate(limits) if isinstance(each, MeanCost) and each.table is None]
-    if cost is None or not lacking:
-        return limits
-    costs = cost if isinstance(cost, list | tuple) else [cost]
-    if len(costs) != len(lacking):
-        raise ValueError(f"this file needs {len(lacking)} costs, and got {len(costs)}")
-    if problem is None or state is None:
-        raise ValueError("a cost needs its problem: use load(path, problem=..., cost=...)")
-    model, given = model_of(problem, state), dict(zip(lacking, costs, strict=True))
-    return tuple(
-        replace(each, cost=model.measure(given[at], "cost")) if at in given else each for at, each in enumerate(limits)
-    )
-
-
 def _limit(description: dict[str, Any], numbers: dict[str, Any]) -> PricedLimit:
     if description["name"] == Entropy.name:
         return Entropy(numbers["limit"], numbers["price"])
@@ -112,12 +97,16 @@ def restore(
             raise ValueError(f"its table has {length(decisions)} decisions, and its sizes are {sizes}")
     except (LookupError, TypeError, ValueError) as error:
         raise ValueError(f"this is not a whole doqjax quantizer file: {error}") from error
-    limits = _with_costs(limits, problem, state, cost)
+
+    def model() -> Model:
+        if problem is None or state is None:
+            raise ValueError("a cost needs its problem: use load(path, problem=..., cost=...)")
+        return model_of(problem, state)
+
+    limits = with_costs(limits, cost, model)
     if not is_team:
         (encoder,) = encoders
-        if isinstance(encoder, Priced):
-            own = _with_costs(encoder.objective.limits, problem, state, cost)
-            encoder = replace(encoder, objective=replace(encoder.objective, limits=own))
+        encoder = encoder.with_costs(cost, model) if isinstance(encoder, Priced) else encoder
         code: Any = Quantizer(problem, decisions).code
         return Sender(
             problem, code, encoder, as_link(link, len(code)), traced=None, priced=limits, state=state, **common

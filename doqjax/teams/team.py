@@ -15,7 +15,7 @@ from doqjax.encoders import BestUtility, Encoder
 from doqjax.engine.layout import Layout
 from doqjax.engine.model import Model
 from doqjax.engine.states import States
-from doqjax.limits import PricedLimit
+from doqjax.limits import PricedLimit, lacking_costs
 from doqjax.links import Perfect
 from doqjax.parts.quantizer import InParts
 from doqjax.quantizer import Quantizer
@@ -43,7 +43,7 @@ class Sender(Quantizer):
 
 def known(limits: tuple[PricedLimit, ...]) -> tuple[PricedLimit, ...]:
     """Without the limits whose costs were not given back on loading."""
-    return tuple(each for each in limits if each.cost or getattr(each, "table", ()) is not None)
+    return tuple(each for at, each in enumerate(limits) if at not in lacking_costs(limits))
 
 
 @pytree
