@@ -80,7 +80,7 @@ def test_lowers_for_accelerators_with_their_blocks_and_full_precision(platform, 
 
     def everything(states):
         quantizer = doq.design(problem, states, 4)
-        return quantizer(states), doq.evaluate(quantizer, states).mean_utility
+        return quantizer(states), doq.evaluate(quantizer, states)
 
     states = jax.ShapeDtypeStruct((99_991, 70), np.float32)
     text = jax.jit(everything).trace(states).lower(lowering_platforms=(platform,)).as_text()

@@ -56,11 +56,11 @@ def _scores(model: Model, decisions: Tree, states: Tree) -> Array:
     )
 
 
-def audit(model: Model, decisions: Tree, states: Tree, scores: Numbers, regret: Scalar) -> Scalar:
-    """A `fault` if `scores` differ from the true ones by enough to move the mean utility or this mean regret."""
+def audit(model: Model, decisions: Tree, states: Tree, scores: Numbers, means: dict[str, Scalar]) -> list[Scalar]:
+    """For each of these means, a `fault` if `scores` differ from the true ones by enough to move it."""
     # Under jit the audit runs where the report does, and a TPU has no float64.
     if scores.dtype != np.float32 or model.traits.black_box or (platform() == "tpu" and not is_concrete(scores)):
-        return False
+        return [False] * len(means)
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
         # Constants are widened here, since XLA would read a tiny one as 0.
         inputs = jax.tree.map(
@@ -70,7 +70,8 @@ def audit(model: Model, decisions: Tree, states: Tree, scores: Numbers, regret: 
         true, rounded = readable(_scores(*inputs)), _widened(readable(scores))
         if model.traits.log:
             true, rounded = map(array_library(true, rounded).exp, (true, rounded))
-        return _out_of_range(true, rounded, model.traits.log) | _too_coarse(true, rounded, regret)
+        is_out = _out_of_range(true, rounded, model.traits.log)
+        return [is_out | _too_coarse(true, rounded, name, figure) for name, figure in means.items()]
 
 
 def _out_of_range(true: Numbers, rounded: Numbers, log: bool) -> Scalar:
@@ -82,7 +83,7 @@ def _out_of_range(true: Numbers, rounded: Numbers, log: bool) -> Scalar:
     )
 
 
-def _too_coarse(true: Numbers, rounded: Numbers, regret: Scalar) -> Scalar:
+def _too_coarse(true: Numbers, rounded: Numbers, name: str, figure: Scalar) -> Scalar:
     xp = array_library(true, rounded)
     counts, errors = xp.isfinite(true), rounded - true
 
@@ -96,9 +97,9 @@ def _too_coarse(true: Numbers, rounded: Numbers, regret: Scalar) -> Scalar:
     bias = abs(mean(errors)) - 3 * spread(errors) / xp.maximum(counts.sum(), 1) ** 0.5
     floor = 1e-5 * xp.where(spread(true) > 0, spread(true), mean(abs(true)))
     return fault(
-        (bias > MATTERS * abs(regret) + floor) | (mean(abs(errors) > abs(regret) / 3 + floor) > 0.5),
+        (bias > MATTERS * abs(figure) + floor) | (mean(abs(errors) > abs(figure) / 3 + floor) > 0.5),
         lambda: (
             f"float32 rounds the states or the utility by about {mean(abs(errors)):.2g}, which would change a "
-            f"mean regret of {regret:.2g}: {USE_FLOAT64}"
+            f"{name} of {figure:.2g}: {USE_FLOAT64}"
         ),
     )

@@ -38,6 +38,7 @@ _DESIGNED_FOR = {
     "relative": ("relative_loss",),
     "squared": ("squared_regret",),
 }
+_WITHOUT_OPTIMA = {"mean_utility", "mean_utility_error", "metrics", "limits", "shares", "entropy", "entropies"}
 _COUNTS = {"null_states", "settled"}
 
 
@@ -140,8 +141,12 @@ def _fields(measurement: Measurement, metrics: dict[str, Any], problem: Problem)
     fields, limits = measurement.fields(), enumerate(measurement.quantizer.limits)
     fields["metrics"] = {name: measurement.metrics[False, name].result()[0] for name in metrics}
     fields["limits"] = tuple(_spending(measurement, at, limit, fields["entropy"]) for at, limit in limits)
-    figures = {name: fields[name] for name in fields.keys() - _COUNTS}
-    return fields | spoiled(figures, _faults(measurement, fields, problem))
+    losses_fail, others_fail = _faults(measurement, fields, problem)
+    # Kept apart, a program under jit that reads no loss need not search for U(g).
+    return fields | {
+        name: spoiled(fields[name], others_fail if name in _WITHOUT_OPTIMA else losses_fail)
+        for name in fields.keys() - _COUNTS
+    }
 
 
 def _spending(measurement: Measurement, at: int, limit: PricedLimit, entropy: Any) -> Spending:
@@ -187,17 +192,18 @@ def _chosen(model: Model, code: Any, states: Tree, cells: Array) -> tuple[Tree, 
     return decisions, jax.vmap(lambda x, g: model.plain_score(x, model.features(g)))(decisions, states)
 
 
-def _faults(measurement: Measurement, fields: dict[str, Any], problem: Problem) -> Scalar:
-    """Whether rounding, or a user's wrong optimum, has changed the figures. Outside `jit` that is an error."""
+def _faults(measurement: Measurement, fields: dict[str, Any], problem: Problem) -> tuple[Scalar, Scalar]:
+    """Whether rounding, or a user's wrong optimum, has changed the losses, and the other figures. See `fault`."""
     model, code, regret, utility = held(
         (measurement.model, measurement.scoring.code, fields["mean_regret"], fields["mean_utility"])
     )
     raw, states, cells, _ = _some(measurement, AUDITED)
     decisions, scores = _chosen(model, code, states, cells)
-    rounded = audit(model, decisions, raw, scores, regret)
+    means = {"mean regret": regret} | ({} if is_concrete(regret) else {"mean utility": utility})
+    rounded = audit(model, decisions, raw, scores, means)
     search, given = measurement.scoring.search, measurement.given
     if search is None or search.kind == "finite" or (problem.definition.recipe and given is None):
-        return rounded
+        return rounded[0], rounded[-1]
     name = "the problem's optimum" if given is None else "optima="
     lead = measurement.averages["beaten"].result()[0]
     beaten = fault(
@@ -209,7 +215,7 @@ def _faults(measurement: Measurement, fields: dict[str, Any], problem: Problem) 
     )
     _, states, _, optima = _some(measurement, 16 * AUDITED)
     optima = given and model.decision.ravel(optima, array_library(optima))
-    return rounded | beaten | unreachable(model, states, optima, regret, name)
+    return rounded[0] | beaten | unreachable(model, states, optima, regret, name), rounded[-1]
 
 
 def _with_refusals(

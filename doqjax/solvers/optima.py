@@ -228,7 +228,7 @@ def optimal_scores(model: Model, search: Search, block: Tree, found: Columns | N
         moved = model.project(lax.stop_gradient(z + 1e-2 * unit * slope / ascent.steepness(slope)))
         follow, across = moved - lax.stop_gradient(moved), lax.stop_gradient(moved)
         # At a kink the two sides count in the proportion that cancels their slopes.
-        ahead, back = (lax.stop_gradient(jax.grad(score)(at) @ (across - z)) for at in (z, across))
+        ahead, back = (lax.stop_gradient((jax.grad(score)(at) * (across - z)).sum()) for at in (z, across))
         share = jnp.where((ahead > 0) & (back < 0), ahead / (ahead - back), 0)
         near, far = (score(at + follow) for at in (z, jnp.where(share > 0, across, z)))
         return near + share * (far - near - lax.stop_gradient(far - near))
