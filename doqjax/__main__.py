@@ -1,3 +1,3 @@
-from doqjax.cli import main
+from doqjax.cli import run
 
-raise SystemExit(main())
+raise SystemExit(run())

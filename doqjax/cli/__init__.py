@@ -1,5 +1,6 @@
 """The command line. JAX is imported only after the arguments are read, so `--help` is immediate."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -28,3 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(error if isinstance(error, ValueError | OSError) else f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+def run() -> int:
+    """`main` in a process of its own. By default, Python would spend a tenth of a short command seeking garbage."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()  # Python would search all of JAX's objects once more as it exits.
+    return status

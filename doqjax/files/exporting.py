@@ -10,8 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import pandas
-import scipy  # Its `io` loads on first use. Importing that sets a variable of the environment, through threadpoolctl.
 
 from doqjax.encoders import BestUtility, Priced, encode_block
 from doqjax.engine.layout import Layout
@@ -154,6 +152,8 @@ def _variables(tree: Tree, name: str) -> Variables:
 
 
 def _mat(variables: Variables, further: Variables) -> bytes:
+    import scipy.io  # Slow to import.
+
     if wrong := [name for name in variables if not re.fullmatch(r"[A-Za-z]\w{0,62}", name, re.ASCII)]:
         raise ValueError(f"MATLAB cannot name a variable {wrong[0]!r}")
     if both := sorted(variables.keys() & further.keys()):
@@ -170,6 +170,8 @@ def _npy(variables: Variables) -> bytes:
 
 
 def _csv(variables: Variables) -> bytes:
+    import pandas  # Slow to import.
+
     columns: list[tuple[str, np.ndarray]] = []
     for name, values in variables.items():
         # A spreadsheet would run a name that starts like a formula.
