@@ -29,7 +29,7 @@ from doqjax.solvers.driver import HISTORY, run
 from doqjax.task import Task
 from doqjax.teams import derivative, plan, prices, starting, views
 from doqjax.teams.binning import BINS
-from doqjax.teams.book import book_in_parts, joint_book
+from doqjax.teams.book import LONG, book_in_parts, joint_book
 from doqjax.teams.encoders import PricedByIndex
 from doqjax.teams.links import as_links
 from doqjax.teams.scene import Draft, Scene
@@ -136,7 +136,8 @@ class TeamRounds:
             raise ValueError("init= does not combine with several senders or a code in parts: leave it out")
         if getattr(method, "working_set", 0) is None:
             limited = options.get("constraint") is not None or options.get("max_entropy") is not None
-            wanted = min(2**20, max(plan.STATES * (1 + limited), plan.STATES_PER_ENTRY * rows))
+            is_long = any(sum(each.layout.sizes) > LONG for each in self.seen)
+            wanted = min(2**20, max(plan.STATES * (1 + (limited or is_long)), plan.STATES_PER_ENTRY * rows))
             method = dataclasses.replace(method, working_set=4096 if problem.definition.black_box else wanted)
         link = options.get("link")
         self.links = as_links(link if self.is_team else [link], sizes)

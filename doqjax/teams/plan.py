@@ -16,7 +16,7 @@ from doqjax.teams.views import CATEGORIES
 from doqjax.trees import working_dtype
 
 STATES, STATES_PER_ENTRY = 2**17, 256
-"""The size of a working set. A design with limits takes twice as many, since it meets them only on those."""
+"""The size of a working set. It is twice that with limits, which are met only on it, and for long views."""
 SAMPLE, SAMPLE_PER_ENTRY = 4096, 32
 """The states on which a start is improved before it is judged."""
 STATES_PER_NUMBER = 4
@@ -25,7 +25,7 @@ SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
 MOST_STARTS, BIN_COST = 512, 256
 """A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
-TRAINING, LONG_TRAINING = 2000, 14000
+TRAINING, LONG_TRAINING = 2000, 12000
 """Steps for networks that read a few numbers, and for those that read 64 or more."""
 MOST_TRAINING = 2**18
 """Steps times indices. With many indices a step is dear, and k-means leaves little to gain."""

@@ -23,6 +23,8 @@ ALL, ALONE, LIKELIEST = 32, 256, 4
 """A step scores every index where a team has up to ALL or one sender up to ALONE, and otherwise the LIKELIEST."""
 RATE, CODE_RATE, LAST_RATE = 0.03, 0.06, 0.02
 """The first step of a weight and of an entry's coordinate, and the share of it that is left at the end."""
+DECAY = 0.4
+"""Of the weights, for each index. A network that reads many numbers for few indices would otherwise fit their noise."""
 HEAT = 1.0
 """The first reward for a choice's entropy, as a share of the lead of a state's best index over its next."""
 
@@ -96,10 +98,8 @@ def refit_networks(scene: Scene, draft: Draft, training: Training, seed: Array) 
         slopes = jax.grad(_soft_worth)((networks, tables), scene, draft, HEAT * left**2, noise.mix(seed, index))
         pace = jnp.maximum(left, LAST_RATE)
         updates, of_networks = _NETWORKS.update(jax.tree.map(finite, slopes[0]), of_networks)
-        networks = tuple(
-            jax.tree.map(lambda old, update, size=size: old + RATE * pace * _caution(size) * update, *pair)
-            for size, *pair in zip(scene.sizes, networks, updates, strict=True)
-        )
+        each = zip(networks, updates, scene.sizes, strict=True)
+        networks = tuple(own and _stepped(own, update, RATE * pace, size) for own, update, size in each)
         if scene.slopes:
             # Only the part of the gradient that the space allows should set the size of a step.
             slope = finite(slopes[1])
@@ -115,6 +115,12 @@ def refit_networks(scene: Scene, draft: Draft, training: Training, seed: Array) 
     for sender, own in enumerate(networks):
         bins = bins if own is None else bins.at[:, sender].set(network.all_cells(own, scene.inputs[sender]))
     return draft._replace(networks=networks, tables=tables, momenta=momenta, bins=bins)
+
+
+def _stepped(params: Tree, updates: Tree, rate: Array, size: int) -> Tree:
+    decay = DECAY / size * min(1, len(params["linear"]) / network.WIDTH)
+    kept = {name: 1 if name in ("keys", "sharpness") else 1 - rate * _caution(size) * decay for name in params}
+    return {name: kept[name] * old + rate * _caution(size) * updates[name] for name, old in params.items()}
 
 
 def _caution(size: int) -> float:
