@@ -83,7 +83,7 @@ def rate_tables():
         row(name, span([r.mean_utility for r in reports]), f"{known}", f"{max(spent):.4f}" if spent else "", *times)
 
 
-def two_users(keys=5):
+def two_users(keys=5, lengths=(1, 3, 6, 10)):
     header("Bits for each of two users, 64 antennas", f"Sum-rate, {keys} keys", "Published", "Even grid", "Longest (s)")
 
     def draw(seed, count):
@@ -98,8 +98,8 @@ def two_users(keys=5):
         draw(0, 200_000),
         draw(1, 100_000),
     )
-    for bits, published in [(1, 4.94), (3, 8.48), (6, 12.14), (10, 13.58)]:
-        size = 2**bits
+    for bits in lengths:
+        size, published = 2**bits, {1: 4.94, 3: 8.48, 6: 12.14, 10: 13.58}[bits]
         rule = doq.codes.Rule(zero_forcing_for_two, [doq.spaces.Sphere(64, complex)] * 2, (size, size))
         design = functools.partial(doq.design, problem, train, (size, size) if bits <= 3 else rule, senders=seen)
         teams, seconds = zip(

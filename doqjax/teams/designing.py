@@ -185,6 +185,10 @@ class TeamRounds:
             scene, draft, self.readers = self._best_reading(scene, draft, seen, has_code)
         if one_by_one:
             scene = _held(scene)
+        elif stages := plan.tryouts(scene, task.method, has_code):
+            starts = (starting.with_new_networks(scene, draft, False, attempt) for attempt in range(len(stages)))
+            tried = (play(scene, _first_state(start), stages, self.scales).best for start in starts)
+            draft = max(tried, key=lambda each: float(each.worth))
         self.scene, self.draft = jax.device_put((scene, draft))
         self.inputs, self.plan = self.scene, plan.plan(scene, task.method, has_code)
 

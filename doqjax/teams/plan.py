@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from doqjax.engine.hardware import count
-from doqjax.methods import Alternating
+from doqjax.methods import Alternating, Annealing
 from doqjax.teams.book import LONG
 from doqjax.teams.scene import BATCH, LISTED, SAMPLED, Scene
 from doqjax.teams.turns import Stage
@@ -25,10 +25,12 @@ SEARCH = 2**27
 """Scores of a small utility that go into the search for a start. They take about half a second."""
 MOST_STARTS, BIN_COST = 512, 256
 """A start on few states is cheap. Labelling one bin takes as long as BIN_COST scores."""
-TRAINING, LONG_TRAINING = 2000, 12000
+TRAINING, LONG_TRAINING = 2000, 10000
 """Steps for networks that read a few numbers, and for those that read 64 or more."""
 MOST_TRAINING = 2**18
 """Steps times indices. With many indices a step is dear, and k-means leaves little to gain."""
+STARTS, WARM = 5, 0.7
+"""Of a long training, and how far each has come when the best is chosen. One in four ends several percent lower."""
 TURNS = 8
 """They take a start close enough to its optimum to compare it with others."""
 
@@ -74,13 +76,25 @@ def trial(scene: Scene, has_code: bool) -> Stage:
     return _stage(scene, 1, states=4 * max(SAMPLE, _sample(scene) // 2), moves_code=not has_code)
 
 
+def _training(scene: Scene, method: Any) -> float:
+    read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
+    steps = min(np.clip(LONG_TRAINING * read / 64, TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
+    return min(steps * getattr(method, "effort", 1.0), getattr(method, "max_steps", None) or np.inf)
+
+
+def tryouts(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
+    """A short training for each of several starts, where the networks have many ways to share out their views."""
+    steps, is_free = _training(scene, method), not (has_code or scene.work.objective.limits)
+    if is_free and set(scene.kinds) == {"network"} and steps > LONG_TRAINING * 0.75 and isinstance(method, Annealing):
+        return [_stage(scene, 1, training=steps / (2 * STARTS), begin=0, end=WARM)] * STARTS
+    return []
+
+
 def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
     """`has_code` says that the design starts from decisions, to which the encoders are fitted first."""
     work, effort, limited = scene.work, getattr(method, "effort", 1.0), bool(scene.work.objective.limits)
     learns, stage = "network" in scene.kinds, functools.partial(_stage, scene)
-    read = max(sum(math.prod(leaf.shape[2:]) for leaf in jax.tree.leaves(inputs)) for inputs in scene.inputs)
-    steps = min(np.clip(LONG_TRAINING * read / 64, TRAINING, LONG_TRAINING), MOST_TRAINING / max(scene.sizes))
-    steps = min(steps * effort, getattr(method, "max_steps", None) or np.inf)
+    steps = _training(scene, method)
     if isinstance(method, Alternating):
         first = stage(1, training=TRAINING / 2, begin=0, end=0.9, moves_code=not has_code, shakes=2 * (not has_code))
         return [first, stage(method.max_steps, training=200, begin=0.9, movement=method.tolerance, patience=1)]
@@ -106,9 +120,10 @@ def plan(scene: Scene, method: Any, has_code: bool) -> list[Stage]:
             stages += [stage(starts / 2, TURNS, sample, shakes=2, patience=np.inf)]
             stages += [stage(starts / 2, TURNS, sample, shakes=1, patience=np.inf)]
     if learns:
+        was_warmed = bool(tryouts(scene, method, has_code))
         rounds = 48 if limited else 4 if work.model.traits.smooth else 16
         stages += [
-            stage(rounds, training=steps / rounds, begin=0.1 * has_code, end=1),
+            stage(rounds, training=steps / rounds, begin=0.1 * has_code + WARM / 2 * was_warmed, end=1),
             stage(12 if limited else 1, training=20 * limited),
         ]
     else:

@@ -79,20 +79,30 @@ def with_networks(
     scene: Scene, draft: Draft, views: list[Tree], choice: int, has_cells: bool
 ) -> tuple[Scene, Draft, list[Any]]:
     """Each network starts from the nearest keys, under one of the readings of its view. Also returns the readers."""
-    from doqjax.teams import network, training  # flax is slow to import.
+    from doqjax.teams import network  # flax is slow to import.
 
     readers: list[Any] = [None] * len(views)
-    inputs, networks = list(readers), list(readers)
-    bins: Any = np.array(draft.bins)
+    inputs = list(readers)
     for at in (at for at, kind in enumerate(scene.kinds) if kind == "network"):
         readings = network.readings_of(views[at])
         readers[at] = network.Reader.fit(views[at], readings[min(choice, len(readings) - 1)])
         inputs[at] = jax.device_put(in_blocks(readers[at](views[at]), scene.work.weights.shape))
-        seed = (noise.mix(np.atleast_1d(scene.work.seed), at)[0] >> 1).astype(np.int32)
-        networks[at] = network.first_params(inputs[at], bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
-        bins[:, at] = network.all_cells(networks[at], inputs[at])
-    scene, draft = replace(scene, inputs=tuple(inputs)), draft._replace(bins=bins, networks=tuple(networks))
-    return scene, draft._replace(momenta=training.first_momenta(draft.networks, draft.tables)), readers
+    scene = replace(scene, inputs=tuple(inputs))
+    return scene, with_new_networks(scene, draft, has_cells), readers
+
+
+def with_new_networks(scene: Scene, draft: Draft, has_cells: bool, attempt: int = 0) -> Draft:
+    from doqjax.teams import network, training
+
+    networks: list[Any] = [None] * len(scene.inputs)
+    bins: Any = np.array(draft.bins)
+    for at, inputs in enumerate(scene.inputs):
+        if inputs is not None:
+            seed = (noise.mix(np.atleast_1d(scene.work.seed), at + attempt * len(networks))[0] >> 1).astype(np.int32)
+            networks[at] = network.first_params(inputs, bins[:, at] if has_cells else None, seed, size=scene.sizes[at])
+            bins[:, at] = network.all_cells(networks[at], inputs)
+    draft = draft._replace(bins=bins, networks=tuple(networks))
+    return draft._replace(momenta=training.first_momenta(draft.networks, draft.tables))
 
 
 def tables_like_keys(scene: Scene, draft: Draft) -> list[Tables]:
