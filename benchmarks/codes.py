@@ -99,7 +99,7 @@ def with_bits(bits):
 
 def growth():
     header("64 antennas: bits", "Parts", "Loss (%)", *TIMES, "Peak memory (MB)")
-    for bits in (10, 11, 16, 32, 64, 128, 256, 512):
+    for bits in (10, 11, 12, 13, 16, 32, 64, 128, 256, 512):
         row(bits, *in_new_process(with_bits, bits))
 
 

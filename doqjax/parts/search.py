@@ -115,6 +115,8 @@ class _Search(NamedTuple):
         screen, width, parts = self.settings.screen, self.settings.width, len(self.code.sizes)
         part = step % parts
         entries, bends, size = pick((self.code.entries, self.settings.bends, jnp.asarray(self.code.sizes)), part)
+        slots = max(self.code.sizes[self.settings.sweeps == 1 :])
+        entries, bends = entries[:slots], bends[:slots]
         if self.settings.sweeps > 1:
             chosen = jnp.where(step < parts, 0, scoring.spread(entries, pick(beam.cells, part)))
             beam = beam._replace(points=beam.points - chosen)

@@ -14,6 +14,8 @@ PART_BITS = 8
 """With a gradient, ranking so many entries costs less than scoring one. Larger parts need too many states."""
 PLAIN_PART_BITS = 4
 """Without one, every entry is scored."""
+CAUGHT_UP = {True: 13, False: 24}
+"""With fewer bits, parts of those two sizes can lose more than the largest table, which is then the first part."""
 STATES_PER_ENTRY = 16
 """With fewer states than this for each entry of all the tables, smaller parts do better on unseen states."""
 FEWEST_STATES_PER_ENTRY = 2
@@ -59,9 +61,17 @@ def _split(bits: int, parts: int) -> tuple[int, ...]:
     return tuple(2 ** (bits // parts + (part < bits % parts)) for part in range(parts))
 
 
+def _filled(bits: int, most: int) -> tuple[int, ...]:
+    """Parts of `most` bits, and one for the rest. One more bit then only adds to a code, and so loses no more."""
+    return tuple(2 ** min(most, bits - start) for start in range(0, bits, most))
+
+
 def sum_sizes(bits: int, states: int, smooth: bool) -> tuple[int, ...]:
     """The largest parts that these states can fill."""
-    options = [_split(bits, -(-bits // most)) for most in range(PART_BITS if smooth else PLAIN_PART_BITS, 1, -1)]
+    most = PART_BITS if smooth else PLAIN_PART_BITS
+    options = [_filled(bits, each) for each in range(most, 1, -1)]
+    if TABLE_BITS < bits < CAUGHT_UP[smooth]:
+        options.insert(0, (2**TABLE_BITS, *_filled(bits - TABLE_BITS, most)))
     return next((sizes for sizes in options if sum(sizes) * STATES_PER_ENTRY <= states), options[-1])
 
 
@@ -81,7 +91,9 @@ def batch_for(block: int) -> int:
 
 
 def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: int, width: int | None) -> Plan:
-    slots, numbers = max(structure.sizes), max(model.dimension, sum(structure.decoder.point.sizes))
+    # The first part of a sum is scored once for each state, and the others once for each place in the beam.
+    slots = max(structure.sizes[structure.kind == "sum" :] or structure.sizes)
+    numbers, largest = max(model.dimension, sum(structure.decoder.point.sizes)), max(structure.sizes)
     score = BLACK_BOX_COST if model.traits.black_box else numbers
     if structure.kind == "sum" and smooth:
         screen, sweeps, cost = "slopes", 1, score + slots / 16  # Ranking 16 entries takes as long as one number.
@@ -96,10 +108,10 @@ def plan(model: Model, structure: Structure, smooth: bool, states: int, batch: i
     # Where every entry is scored the parts are small, and they settle sooner.
     work, seen = (
         TRAINING_WORK / (16 if screen == "utility" else 1),
-        min(VISITS * max(slots, 32), PASSES * max(states, 1024)),
+        min(VISITS * max(slots, 32, min(largest, 2**PART_BITS)), PASSES * max(states, 1024)),
     )
     # More steps gain more than a wider search, which therefore gets only half of the work.
     training_width = min(width, max(2, int(min(work / (2 * seen * cost), widest[0], PLACES / len(structure.sizes)))))
     steps = min(seen, work / (cost * training_width)) / batch / ROUNDS
-    seeding = min(VISITS * slots / 4, max(SEEDING_WORK / score, 16 * slots))
+    seeding = min(VISITS * largest / 4, max(SEEDING_WORK / score, 16 * largest))
     return Plan(screen, sweeps, width, training_width, int(max(seeding, 2048)), max(2, round(steps)))
