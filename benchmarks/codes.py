@@ -93,6 +93,7 @@ def sum_rate():
 
 def with_bits(bits):
     train, test = np.split(np.asarray(doq.channels.multipath(jax.random.key(0), TRAIN + TEST, antennas=64)), [TRAIN])
+    test = test[: TEST * 32 // max(bits, 32)]  # Long codes are slow to encode, and their losses vary little.
     quantizer, *times = designed(doq.problems.beamforming(tx=64), train, test, bits)
     return len(quantizer.sizes), 100 * float(doq.evaluate(quantizer, test).relative_loss), *times, peak_megabytes()
 

@@ -102,7 +102,10 @@ def test_bisecting_a_grid_makes_each_bit_move_all_its_points_alike():
 
 def test_many_flipped_bits_act_as_their_whole_matrix_does():
     link, matrix = as_link(0.1, 128), np.asarray(doq.channels.binary_symmetric(128, 0.1), float)
-    assert isinstance(as_link(matrix, 128), type(link)) and as_link(matrix[::-1], 128).factors[0].shape == (128, 128)
+    assert isinstance(as_link(matrix, 128), type(link)) and as_link(np.roll(matrix, 1, 0), 128).factors[0].shape == (
+        128,
+        128,
+    )
     values = normals(128, 3).astype("f")
     np.testing.assert_allclose(link.expected(values), matrix @ values, atol=1e-6)
     drawn = sum(
