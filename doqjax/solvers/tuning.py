@@ -41,7 +41,7 @@ SOFT_STATES, FEWEST_SOFT_STATES = 2**22, 10**6
 """What the soft steps see in all. Many passes over the states would only fit their noise."""
 LEAST_HEAT, MOST_HEAT, PACE = 0.2, 1.5, 3.0
 """For the soft steps. A little blur evens out a chain of cells, and more lets crowded cells slide past each other."""
-RESTARTS, RESTARTED = 8, 128
+RESTARTS, RESTARTED = 6, 128
 """Fresh starts over a link, for up to so many decisions. With more, a random numbering seldom beats the first."""
 MOVES = 16
 """The moves that a stage draws from."""
@@ -176,7 +176,7 @@ class Plan:
     def _over_a_link(self) -> list[Stage]:
         """The numbering matters more there than relocations do."""
         if self.size <= RESTARTED:
-            return [self.restart(), self.relocate(rounds=5)]
+            return [self.restart(), self.relocate(rounds=3)]
         return [self.rearrange(), self.relocate(rounds=2)] if self.smooth else [self.relocate()]
 
     @property
