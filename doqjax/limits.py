@@ -103,7 +103,8 @@ def with_costs(limits: tuple[PricedLimit, ...], cost: Any, model: Callable[[], M
         return limits
     if len(costs) != len(lacking):
         raise ValueError(f"this file needs {len(lacking)} costs that read the state, and got {len(costs)}")
-    given = {at: model().measure(function, "cost") for at, function in zip(lacking, costs, strict=True)}
+    traced = model()
+    given = {at: traced.measure(function, "cost") for at, function in zip(lacking, costs, strict=True)}
     return tuple(replace(each, cost=given[at]) if at in given else each for at, each in enumerate(limits))
 
 

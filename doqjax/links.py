@@ -1,4 +1,4 @@
-"""What happens to an index between the sender and the receiver. Nothing else asks whether a link is perfect."""
+"""What happens to an index between the sender and the receiver."""
 
 import functools
 import math

@@ -1,5 +1,6 @@
 """What a user says of the optima is checked against what a search finds."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -111,13 +112,15 @@ def with_reading(model: Model, source: States) -> Model:
     return replace(model, optimum_is="decision" if is_decision else "value")
 
 
+def utility_of(model: Model, score: Numbers) -> Numbers:
+    """`Model.utility` between compiled programs, where NumPy computes it in float64."""
+    xp = array_library(score)
+    return xp.exp(xp.asarray(score, float)) if model.traits.log else xp.asarray(score, float)
+
+
 def unreachable(model: Model, states: Tree, given: Numbers, regret: Scalar, name: str) -> Scalar:
     """A `fault` if the optima promise more than the space allows, by enough to move a mean regret of this size."""
-
-    def utility(score: Any) -> Numbers:
-        xp = array_library(score)
-        return xp.exp(xp.asarray(score, float)) if model.traits.log else xp.asarray(score, float)
-
+    utility = functools.partial(utility_of, model)
     if given is not None or model.optimum_is == "decision":
         promised, kept = map(utility, scores_of(model, states, given)[:2])
         gained = (promised - kept).mean()

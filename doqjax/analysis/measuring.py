@@ -22,6 +22,7 @@ from doqjax.engine.scoring import per_state_fenced, states_first, states_last
 from doqjax.engine.states import States
 from doqjax.links import Link
 from doqjax.objective import is_null
+from doqjax.optimum import utility_of
 from doqjax.progress import progress_bar
 from doqjax.quantizer import Quantizer
 from doqjax.solvers import drawing
@@ -181,7 +182,7 @@ class Measurement:
 
     def _add(self, results: dict[str, Any], cells: Array, weights: Any) -> None:
         self.sent = self.sent + weight_by_cell(readable(cells), weights, self.quantizer.code.sizes)
-        self.averages["utility"].add(self._utility(results["score"]), weights)
+        self.averages["utility"].add(utility_of(self.model, results["score"]), weights)
         for name, values in results["metrics"].items():
             self.metrics[name].add(values, weights)
             if name in self.by_index:
@@ -191,10 +192,6 @@ class Measurement:
             kept = QUANTILE_STATES / self.source.count
             self._add_losses(results["score"], results.get("luck"), results["best"], weights, kept)
 
-    def _utility(self, score: Any) -> Any:
-        xp = array_library(score)
-        return xp.exp(xp.asarray(score, float)) if self.model.traits.log else xp.asarray(score, float)
-
     def _add_losses(self, score: Any, luck: Luck | None, found: Any, weights: Any, kept: float) -> None:
         xp = array_library(score, found, self.feasible)
         # A feasible decision cannot beat U(g), so where one does, U(g) was found too low.
@@ -202,8 +199,8 @@ class Measurement:
         null = is_null(self.model, best)
         if self.scoring.search is None and not self.model.traits.log:
             null |= abs(best) < 1e-6 * abs(score)  # A search for a U(g) of 0 ends near it, and not on it.
-        utility = self._utility(best)
-        regret = utility - self._utility(score)
+        utility = utility_of(self.model, best)
+        regret = utility - utility_of(self.model, score)
         if self.model.traits.log:
             relative = -xp.expm1(xp.where(null, 0, score) - xp.where(null, 0, best))
         else:
@@ -216,11 +213,11 @@ class Measurement:
         squared = regret * regret
         if luck is not None:
             squared, regret = (
-                squared + self._utility(luck.size) ** 2 * luck.variance,
-                utility - self._utility(luck.drawn),
+                squared + utility_of(self.model, luck.size) ** 2 * luck.variance,
+                utility - utility_of(self.model, luck.drawn),
             )
         self.averages["squared"].add(squared, weights)
-        self.averages["beaten"].add(held(utility - self._utility(found)), weights)
+        self.averages["beaten"].add(held(utility - utility_of(self.model, found)), weights)
         rows = drawing.shuffle(len(score), int(np.clip(kept * len(score), 1, len(score))))
         self.regrets.append(gather(held((regret, np.ones(len(score), bool) if weights is None else weights)), rows))
 

@@ -39,9 +39,8 @@ CPU = Hardware(tile=8, product_tile=16, few=512, values=2**21, batch=4096, rival
 ACCELERATOR = Hardware(
     tile=256, product_tile=1024, few=0, values=2**27, batch=8192, rivals=8, speed=64, accelerator=True
 )
-PLAIN = CPU._replace(
-    tile=1, product_tile=1, few=0
-)  # Loops over whole arrays, as the user wrote them, for translation to C.
+# Loops over whole arrays, as the user wrote them, for translation to C.
+PLAIN = CPU._replace(tile=1, product_tile=1, few=0)
 
 _plain = contextvars.ContextVar("plain", default=False)
 

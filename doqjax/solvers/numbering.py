@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from doqjax.engine.hardware import Count, repeat
-from doqjax.engine.scoring import Rows
+from doqjax.engine.scoring import Rows, cell_sums
 from doqjax.links import Link, matrix_of
 from doqjax.solvers.cells import Draft, worth_by_cell
 from doqjax.solvers.working_set import WorkingSet
@@ -35,16 +35,16 @@ def _reordered(draft: Draft, order: Order) -> Draft:
 
 def bisected(decisions: Rows) -> Order:
     """Each bit halves every group along one direction, so that flipping it moves all the decisions alike."""
-    places = np.arange(len(decisions))
+    places = jnp.arange(len(decisions))
 
     def halve(level: Array, order: Order) -> Order:
         points, groups = decisions[order], places // (len(places) >> level)
-        points -= (jax.ops.segment_sum(points, groups, len(places)) / (len(places) >> level))[groups]
+        points -= (cell_sums(points.T, groups, len(places)) / (len(places) >> level))[groups]
         # A power method finds the direction in which the groups are widest.
         direction = lax.fori_loop(0, 8, lambda _, old: jnp.sign(points @ old) @ points, points[0])
         return order[jnp.lexsort((points @ direction, groups))]
 
-    return lax.fori_loop(0, len(places).bit_length() - 1, halve, jnp.asarray(places))
+    return lax.fori_loop(0, len(places).bit_length() - 1, halve, places)
 
 
 def swapped(link: Link, worth: Float[Array, "slots slots"], turns: int) -> Order:

@@ -43,7 +43,8 @@ class Sender(Quantizer):
 
 def known(limits: tuple[PricedLimit, ...]) -> tuple[PricedLimit, ...]:
     """Without the limits whose costs were not given back on loading."""
-    return tuple(each for at, each in enumerate(limits) if at not in lacking_costs(limits))
+    lacking = lacking_costs(limits)
+    return tuple(each for at, each in enumerate(limits) if at not in lacking)
 
 
 @pytree
